@@ -1,0 +1,1 @@
+"""The base model and its life: data, training, checkpoints, generation and evaluation."""

@@ -1,0 +1,103 @@
+"""Writing files so that a crash leaves the old ones whole, and reading versioned ones back."""
+
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from gpt.errors import GraftError
+
+
+def cache_dir() -> Path:
+    """Where downloads and token shards that nobody named a folder for are kept."""
+    return Path(os.environ.get("GRAFT_CACHE") or Path.home() / ".cache" / "graft")
+
+
+def digest(value: Any) -> str:
+    """A short, stable name for anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's list of files, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic(target: Path) -> Iterator[Path]:
+    """Yield a scratch path for a file or folder that becomes `target` only once it is complete."""
+    scratch = target.with_name(f".{target.name}.partial")
+    replaced = target.with_name(f".{target.name}.replaced")
+    _remove(scratch)
+    try:
+        yield scratch
+        for path in (*scratch.glob("*"), scratch):
+            sync(path)
+        if target.is_dir():  # a rename cannot overwrite a folder
+            _remove(replaced)
+            target.rename(replaced)
+        scratch.replace(target)
+        sync(target.parent)
+        _remove(replaced)
+    finally:
+        _remove(scratch)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def write_versioned(path: Path, version: int, content: dict[str, Any]) -> None:
+    write_text(path, json.dumps({"format_version": version, **content}, indent=2) + "\n")
+
+
+class DamagedFileError(GraftError):
+    """A file that Graft wrote no longer holds what was written."""
+
+
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    """Read what `write_versioned` wrote, refusing formats newer than `version`."""
+    try:
+        content: dict[str, Any] = json.loads(path.read_bytes())
+        found = int(content.pop("format_version"))
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise DamagedFileError(f"{path} is damaged, or was not written by Graft") from None
+    if found > version:
+        raise GraftError(
+            f"{path} has format version {found} and this Graft reads up to {version}: upgrade Graft"
+        )
+    return content
+
+
+@contextmanager
+def locked(folder: Path, *, wait: bool = False) -> Iterator[None]:
+    """Hold `folder` for this process. The kernel releases it however the process ends."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            raise GraftError(f"{folder} is in use by another Graft process") from None
+        yield
+
+
+def holds_files(folder: Path) -> bool:
+    """Whether `folder` has anything in it besides locks and scratch files."""
+    return any(not path.name.startswith(".") for path in folder.iterdir())

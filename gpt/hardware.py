@@ -1,0 +1,71 @@
+"""The device at hand, the number format that suits it, and what known cards can do."""
+
+import re
+from dataclasses import dataclass
+
+import torch
+
+from gpt.errors import GraftError
+
+GIB = 2**30
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Card:
+    memory_gib: float
+    peak_tflops: float
+    """The maker's figure for dense 16-bit products that accumulate in fp32."""
+    has_bfloat16: bool = True
+
+
+# Keys are matched against the driver's name for a card, longest first.
+CARDS = {
+    "3080-ti": Card(12, 68.2),
+    "3090": Card(24, 71.2),
+    "3090-ti": Card(24, 80),
+    "4090": Card(24, 165.2),
+    "5090": Card(32, 209.5),
+    "t4": Card(15, 65, has_bfloat16=False),
+    "v100": Card(16, 125, has_bfloat16=False),
+    "l40s": Card(44, 362),
+    "a100-40gb": Card(40, 312),
+    "a100": Card(80, 312),
+    "h100": Card(79, 989),
+    "h100-pcie": Card(79, 756),
+    "h100-nvl": Card(93, 835),
+    "h200": Card(139, 989),
+    "h200-nvl": Card(139, 835),
+}
+
+
+def _model_words(name: str) -> set[str]:
+    return set(re.findall(r"[a-z0-9]+", name.lower().replace("0ti", "0 ti")))
+
+
+def find_card(name: str) -> Card | None:
+    """The card with this key or driver name."""
+    words = _model_words(name)
+    if "laptop" in words:
+        return None
+    for key in sorted(CARDS, key=len, reverse=True):
+        if _model_words(key) <= words:
+            return CARDS[key]
+    return None
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def pick_dtype(name: str, device: torch.device) -> torch.dtype:
+    """The named number format or, for `auto`, the fastest one that `device` computes natively."""
+    if name in DTYPES:
+        return DTYPES[name]
+    if name != "auto":
+        raise GraftError(f"unknown number format {name}: choose auto, {', '.join(DTYPES)}")
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if native else torch.float16
+    # Without these instructions, bf16 is emulated and many times slower than fp32.
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32

@@ -1,0 +1,1 @@
+"""The transformer, its shapes, and how it is stored and imported."""

@@ -1,0 +1,75 @@
+"""Cross-entropy of the output layer, without ever holding all logits.
+
+The logits of a batch (tokens x vocabulary) are by far the largest tensor of a small GPT. The loss
+is the last thing computed, so each chunk's gradient can be taken at once and its logits dropped.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Logits in a chunk. A CPU is fastest on blocks that its allocator reuses; a GPU wants large ones.
+CHUNK_LOGITS = {"cpu": 2**23 - 2**16, "cuda": 2**27}
+
+Score = Callable[[Tensor, Tensor, bool], tuple[Tensor, Tensor | None]]
+
+
+def chunk_rows(vocabulary: int, device_type: str) -> int:
+    return max(1, CHUNK_LOGITS[device_type] // vocabulary)
+
+
+def score_logits(logits: Tensor, targets: Tensor, with_slope: bool) -> tuple[Tensor, Tensor | None]:
+    """The summed loss, and its slope in the logits: softmax minus one-hot. Overwrites `logits`."""
+    scores = logits.float()
+    scores -= scores.amax(dim=1, keepdim=True)
+    chosen = scores.gather(1, targets[:, None])
+    total = scores.exp_().sum(dim=1, keepdim=True)
+    loss = (total.log() - chosen).sum()
+    if not with_slope:
+        return loss, None
+    slope = scores.div_(total).scatter_add_(1, targets[:, None], torch.full_like(total, -1.0))
+    return loss, slope.to(logits.dtype)
+
+
+class _HeadLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, score: Score, learning: bool
+    ) -> Tensor:
+        loss = hidden.new_zeros((), dtype=torch.float32)
+        hidden_grad = torch.empty_like(hidden) if learning else None
+        weight_grad = None
+        if learning and ctx.needs_input_grad[1]:
+            weight_grad = torch.zeros_like(weight, dtype=torch.float32)
+        rows = chunk_rows(len(weight), hidden.device.type)
+        for start in range(0, len(hidden), rows):
+            part = slice(start, start + rows)
+            chunk_loss, slope = score(hidden[part] @ weight.T, targets[part], learning)
+            loss += chunk_loss
+            if slope is None or hidden_grad is None:
+                continue
+            torch.mm(slope, weight, out=hidden_grad[part])
+            if weight_grad is not None and slope.dtype == weight_grad.dtype:
+                weight_grad.addmm_(slope.T, hidden[part])
+            elif weight_grad is not None:
+                weight_grad += slope.T @ hidden[part]
+            del slope  # or two chunks would be alive during the next product
+        ctx.grads = hidden_grad, weight_grad
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden_grad, weight_grad), ctx.grads = ctx.grads, None
+        if weight_grad is not None:
+            weight_grad = weight_grad.mul_(scale).to(hidden_grad.dtype)
+        return hidden_grad.mul_(scale), weight_grad, None, None, None
+
+
+def head_loss(
+    hidden: Tensor, weight: Tensor, targets: Tensor, score: Score = score_logits
+) -> Tensor:
+    """`cross_entropy(hidden @ weight.T, targets, reduction="sum")` for (tokens, width) `hidden`."""
+    loss: Tensor = _HeadLoss.apply(hidden, weight, targets, score, torch.is_grad_enabled())
+    return loss

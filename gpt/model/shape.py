@@ -1,0 +1,132 @@
+"""Every switch of the model, and the named settings of them."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from gpt.section import Section
+
+
+class RopeScaling(Section):
+    """Llama 3's stretching of the slow rotary frequencies."""
+
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_position_embeddings: int
+
+
+class Shape(Section):
+    """The defaults are a stock Qwen3 of 124M parameters."""
+
+    layers: PositiveInt = 12
+    """Transformer blocks."""
+    width: PositiveInt = 768
+    """Size of the residual stream."""
+    heads: PositiveInt | None = None
+    """Attention heads; by default one for every 128 of width."""
+    kv_heads: PositiveInt | None = None
+    """Key and value heads, each shared by a group of heads; by default one per head."""
+    head_size: PositiveInt | None = None
+    """By default width / heads."""
+    ffn_width: PositiveInt | None = None
+    """Inner size of the feed-forward; by default 8/3 of width for SwiGLU and 4 times otherwise."""
+    context: int = Field(1024, ge=2)
+    """Tokens that the model sees at once."""
+    vocab_size: PositiveInt = 50257
+    """Set from the tokenizer."""
+    pad_vocab_to: PositiveInt = 128
+    """The embedding has a multiple of this many rows, which GPUs multiply faster."""
+    positions: Literal["rotary", "learned", "sinusoidal"] = "rotary"
+    """How a token learns where it stands."""
+    rope_theta: PositiveFloat = 10_000.0
+    """Base of the rotary frequencies."""
+    rope_scaling: RopeScaling | None = None
+    """Set when a Llama 3 model is imported."""
+    norm: Literal["rms", "layer"] = "rms"
+    """RMSNorm or LayerNorm."""
+    norm_eps: PositiveFloat = 1e-6
+    """Keeps the norm from dividing by zero."""
+    ffn: Literal["swiglu", "gelu", "relu"] = "swiglu"
+    """The feed-forward's activation."""
+    qk_norm: bool = True
+    """Normalise queries and keys, which keeps attention stable at high learning rates."""
+    qkv_bias: bool = False
+    """Biases on the query, key and value projections."""
+    bias: bool = False
+    """Biases on the other projections of a block."""
+    tied_head: bool = True
+    """Use the embedding as the output layer too."""
+    dropout: float = Field(0.0, ge=0, lt=1)
+    """Dropout on embeddings, attention weights and each block's outputs."""
+    init: Literal["identity", "gpt2"] = "identity"
+    """`identity` starts every block as a no-op; `gpt2` draws all weights from N(0, 0.02)."""
+
+    @property
+    def query_heads(self) -> int:
+        return self.heads or max(1, self.width // 128)
+
+    @property
+    def key_heads(self) -> int:
+        return self.kv_heads or self.query_heads
+
+    @property
+    def head_width(self) -> int:
+        return self.head_size or self.width // self.query_heads
+
+    @property
+    def inner_width(self) -> int:
+        # SwiGLU has three matrices to the others' two, so 8/3 gives as many parameters as 4.
+        usual = _round_up(8 * self.width // 3, 32) if self.ffn == "swiglu" else 4 * self.width
+        return self.ffn_width or usual
+
+    @property
+    def embedding_rows(self) -> int:
+        return _round_up(self.vocab_size, self.pad_vocab_to)
+
+    @property
+    def unit_embedding(self) -> bool:
+        """Whether embeddings start at N(0, 1). Tied ones cannot: the logits would be huge."""
+        return self.init == "identity" and not self.tied_head
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        if self.head_size is None and self.width % self.query_heads:
+            raise ValueError(f"width {self.width} does not divide into {self.query_heads} heads")
+        if self.query_heads % self.key_heads:
+            raise ValueError(f"{self.query_heads} heads cannot share {self.kv_heads} kv_heads")
+        if self.positions == "rotary" and self.head_width % 2:
+            raise ValueError(f"rotary positions need an even head size, not {self.head_width}")
+        if self.positions == "sinusoidal" and self.width % 2:
+            raise ValueError(f"sinusoidal positions need an even width, not {self.width}")
+        return self
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+GPT2_SWITCHES: dict[str, Any] = {
+    "positions": "learned",
+    "norm": "layer",
+    "norm_eps": 1e-5,
+    "ffn": "gelu",
+    "qk_norm": False,
+    "qkv_bias": True,
+    "bias": True,
+    "pad_vocab_to": 1,
+    "init": "gpt2",
+}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "124m": {},
+    "164m": {"context": 2048, "ffn_width": 2112, "tied_head": False},
+    "500m": {"layers": 20, "width": 1280, "ffn_width": 3136, "context": 2048, "tied_head": False},
+    "gpt2-124m": GPT2_SWITCHES | {"heads": 12},
+    "classic-164m": GPT2_SWITCHES
+    | {"heads": 12, "context": 2048, "tied_head": False, "qkv_bias": False},
+    "character": GPT2_SWITCHES
+    | {"layers": 6, "heads": 6, "width": 384, "context": 256, "dropout": 0.3}
+    | {"positions": "sinusoidal", "ffn": "relu", "qkv_bias": False, "tied_head": False}
+    | {"init": "identity"},  # unit embeddings, or the sinusoids would drown them
+}

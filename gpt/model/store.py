@@ -1,0 +1,103 @@
+"""Model folders: shape, weights, tokenizer and, once fine-tuned, how to talk to the model."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from gpt.errors import GraftError
+from gpt.files import DamagedFileError, read_versioned, write_versioned
+from gpt.hub import MODEL_FILES, local_folder
+from gpt.model.huggingface import import_shape, import_weights
+from gpt.model.shape import Shape
+from gpt.model.transformer import GPT, empty_model
+from gpt.run_folder import result_of
+from gpt.tokenizer import Tokenizer, load_tokenizer
+
+FORMAT_VERSION = 1
+DESCRIPTION_FILE = "graft-model.json"
+WEIGHTS_FILE = "model.safetensors"
+
+
+def describe_model(folder: Path, shape: Shape, tokenizer: Tokenizer) -> None:
+    """Write all of a model folder but its weights."""
+    tokenizer.save(folder)
+    switches = shape.model_dump(include=set(Shape.model_fields))
+    write_versioned(folder / DESCRIPTION_FILE, FORMAT_VERSION, {"shape": switches})
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(path)
+    except SafetensorError as error:
+        raise DamagedFileError(f"{path} is damaged: {error}") from None
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """A model on disk, ours or Hugging Face's. Nothing large is read until it is asked for."""
+
+    folder: Path
+    shape: Shape
+    foreign_config: dict[str, Any] | None = None
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self.folder)
+
+    def weights(self) -> dict[str, Tensor]:
+        files = sorted(self.folder.glob("model*.safetensors"))
+        if not files:
+            raise GraftError(f"{self.folder} has no safetensors weights; pickles are never loaded")
+        weights = {name: value for file in files for name, value in read_tensors(file).items()}
+        if self.foreign_config:
+            weights = import_weights(self.foreign_config, weights)
+        if self.shape.tied_head:
+            weights.pop("lm_head.weight", None)
+        return weights
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Names these weights, from a sample of each tensor, at any precision from bf16 up."""
+        summary = hashlib.sha256()
+        for name, value in sorted(self.weights().items()):
+            sample = value.flatten()[:: value.numel() // 1024 | 1].bfloat16().float()
+            summary.update(name.encode() + sample.numpy().tobytes())
+        return summary.hexdigest()[:16]
+
+    def load(self, dtype: torch.dtype = torch.float32, shape: Shape | None = None) -> GPT:
+        """The model in evaluation mode; `shape` may differ in what no weight depends on."""
+        model = empty_model(shape or self.shape)
+        # A copy, since the tensors are views of a file that a running job may replace.
+        weights = {name: value.to(dtype, copy=True) for name, value in self.weights().items()}
+        expected = {name: value.shape for name, value in model.named_parameters()}
+        found = {name: value.shape for name, value in weights.items()}
+        if wrong := sorted(expected.items() ^ found.items()):
+            raise GraftError(f"{self.folder}: the weights do not fit the shape, at {wrong[0][0]}")
+        model.load_state_dict(weights, strict=False, assign=True)
+        model.tie_head()
+        return model.eval()
+
+
+def open_model(name: str | Path) -> StoredModel:
+    """Find the model in a run folder, a model folder or a Hugging Face repository."""
+    folder = result_of(local_folder(str(name), MODEL_FILES))
+    try:
+        if (folder / DESCRIPTION_FILE).exists():
+            description = read_versioned(folder / DESCRIPTION_FILE, FORMAT_VERSION)
+            return StoredModel(folder, Shape(**description["shape"]))
+        if (folder / "config.json").exists():
+            config = json.loads((folder / "config.json").read_bytes())
+            return StoredModel(folder, import_shape(config), config)
+    except (ValueError, KeyError) as error:
+        raise GraftError(f"{name} does not describe its model fully: {error!r}") from None
+    if (folder / "adapter_config.json").exists():
+        raise GraftError(f"{name} is an adapter: name its base model, and give it as the adapter")
+    raise GraftError(f"{name} holds no model")

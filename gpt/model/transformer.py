@@ -1,0 +1,200 @@
+"""The GPT. Training, evaluation and serving all run this class.
+
+Modules carry Hugging Face's names, so its weights are ours and our adapters are its.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from gpt.model.attention import Attend, fused_attention
+from gpt.model.loss import Score, head_loss, score_logits
+from gpt.model.positions import Rotation, rotate, rotation_at, sinusoids
+from gpt.model.shape import Shape
+
+ACTIVATIONS = {"swiglu": F.silu, "gelu": partial(F.gelu, approximate="tanh"), "relu": F.relu}
+
+
+def make_norm(shape: Shape, size: int) -> nn.Module:
+    return (nn.RMSNorm if shape.norm == "rms" else nn.LayerNorm)(size, eps=shape.norm_eps)
+
+
+class Attention(nn.Module):
+    """Each token gathers information from the tokens before it."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.head_width, self.dropout = shape.head_width, shape.dropout
+        queries, keys = shape.query_heads * self.head_width, shape.key_heads * self.head_width
+        self.q_proj = nn.Linear(shape.width, queries, bias=shape.qkv_bias)
+        self.k_proj = nn.Linear(shape.width, keys, bias=shape.qkv_bias)
+        self.v_proj = nn.Linear(shape.width, keys, bias=shape.qkv_bias)
+        self.o_proj = nn.Linear(queries, shape.width, bias=shape.bias)
+        self.q_norm = make_norm(shape, self.head_width) if shape.qk_norm else nn.Identity()
+        self.k_norm = make_norm(shape, self.head_width) if shape.qk_norm else nn.Identity()
+
+    def forward(self, x: Tensor, rotation: Rotation | None, attend: Attend) -> Tensor:
+        heads = (-1, self.head_width)
+        q = self.q_norm(self.q_proj(x).unflatten(-1, heads))
+        k = self.k_norm(self.k_proj(x).unflatten(-1, heads))
+        v = self.v_proj(x).unflatten(-1, heads)
+        if rotation is not None:
+            q, k = rotate(q, rotation), rotate(k, rotation)
+        mixed = attend(q, k, v, self.dropout if self.training else 0.0)
+        return self.o_proj(mixed.flatten(-2))
+
+
+class FeedForward(nn.Module):
+    """Each token works on what it has gathered, by itself."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        widen = partial(nn.Linear, shape.width, shape.inner_width, bias=shape.bias)
+        self.gate_proj = widen() if shape.ffn == "swiglu" else None
+        self.up_proj = widen()
+        self.down_proj = nn.Linear(shape.inner_width, shape.width, bias=shape.bias)
+        self.activation = ACTIVATIONS[shape.ffn]
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.gate_proj is None:
+            return self.down_proj(self.activation(self.up_proj(x)))
+        return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Block(nn.Module):
+    """Attention, then a feed-forward, each adding its result to the residual stream."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.input_layernorm = make_norm(shape, shape.width)
+        self.self_attn = Attention(shape)
+        self.post_attention_layernorm = make_norm(shape, shape.width)
+        self.mlp = FeedForward(shape)
+        self.dropout = nn.Dropout(shape.dropout)
+
+    def forward(self, x: Tensor, rotation: Rotation | None, attend: Attend) -> Tensor:
+        x = x + self.dropout(self.self_attn(self.input_layernorm(x), rotation, attend))
+        return x + self.dropout(self.mlp(self.post_attention_layernorm(x)))
+
+
+class Decoder(nn.Module):
+    """Token ids to one vector a token, which holds what may come next."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.shape = shape
+        self.recompute_activations = False
+        self.embed_tokens = nn.Embedding(shape.embedding_rows, shape.width)
+        if shape.positions == "learned":
+            self.embed_positions = nn.Embedding(shape.context, shape.width)
+        self.dropout = nn.Dropout(shape.dropout)
+        self.layers = nn.ModuleList(Block(shape) for _ in range(shape.layers))
+        self.norm = make_norm(shape, shape.width)
+
+    def forward(self, tokens: Tensor, positions: Tensor, attends: Sequence[Attend]) -> Tensor:
+        x = self.embed_tokens(tokens)
+        rotation = None
+        match self.shape.positions:
+            case "rotary":
+                rotation = rotation_at(positions, self.shape, x.dtype)
+            case "learned":
+                x = x + self.embed_positions(positions)
+            case "sinusoidal":
+                x = x + sinusoids(positions, self.shape.width).to(x.dtype)
+        x = self.dropout(x)
+        for block, attend in zip(self.layers, attends, strict=True):
+            if self.recompute_activations and self.training:
+                x = checkpoint(block, x, rotation, attend, use_reentrant=False)
+            else:
+                x = block(x, rotation, attend)
+        return self.norm(x)
+
+
+class Head(nn.Linear):
+    """The output layer. The loss is computed in here, where ZeRO-3 has gathered the weight."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape.width, shape.embedding_rows, bias=False)
+        self.score: Score = score_logits
+
+    def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
+        if targets is None:
+            return F.linear(hidden, self.weight)
+        return head_loss(hidden.flatten(0, -2), self.weight, targets.flatten(), self.score)
+
+
+class GPT(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.shape = shape
+        self.model = Decoder(shape)
+        self.lm_head = Head(shape)
+        self.tie_head()
+
+    def forward(
+        self,
+        tokens: Tensor,
+        targets: Tensor | None = None,
+        *,
+        positions: Tensor | None = None,
+        attend: Attend | Sequence[Attend] = fused_attention,
+        keep: Tensor | None = None,
+    ) -> Tensor:
+        """Logits for (batch, time) `tokens` or, given `targets`, their summed cross-entropy.
+
+        `attend` is one rule for all layers or one for each. `keep` picks, from the flattened
+        tokens, the only ones whose prediction is wanted.
+        """
+        if positions is None:
+            positions = torch.arange(tokens.size(1), device=tokens.device)[None]
+        attends = attend if isinstance(attend, Sequence) else [attend] * self.shape.layers
+        hidden = self.model(tokens, positions, attends)
+        if keep is not None:
+            hidden = hidden.flatten(0, 1).index_select(0, keep)
+        return self.lm_head(hidden, targets)
+
+    def tie_head(self) -> None:
+        if self.shape.tied_head:
+            self.lm_head.weight = self.model.embed_tokens.weight
+
+    def initialise(self) -> "GPT":
+        """Draw the weights that training from scratch starts with."""
+        for name, module in self.named_modules():
+            if isinstance(module, nn.Linear | nn.Embedding):
+                nn.init.normal_(module.weight, std=self._initial_std(name))
+            if isinstance(module, nn.Linear) and module.bias is not None:
+                nn.init.zeros_(module.bias)
+        return self
+
+    def _initial_std(self, name: str) -> float:
+        shape = self.shape
+        writes_to_stream = name.endswith(("o_proj", "down_proj"))
+        if shape.init == "gpt2":
+            # The stream sums two outputs a layer; this keeps its size the same at any depth.
+            return 0.02 / math.sqrt(2 * shape.layers) if writes_to_stream else 0.02
+        if "embed" in name:
+            return 1.0 if shape.unit_embedding else 0.02
+        if name == "lm_head":
+            return 0.02 if shape.tied_head else 0.0
+        return 0.0 if writes_to_stream else shape.width**-0.5
+
+    def compile_blocks(self) -> None:
+        """Compile one block and reuse it for all: a fraction of the time of a whole-model graph."""
+        for block in self.model.layers:
+            block.compile()
+        self.lm_head.score = torch.compile(score_logits)
+
+
+def empty_model(shape: Shape) -> GPT:
+    """A model whose weights take no memory, to be counted or filled from a file."""
+    with torch.device("meta"):
+        return GPT(shape)
+
+
+def count_parameters(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())

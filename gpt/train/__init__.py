@@ -1,0 +1,1 @@
+"""The one trainer, and pretraining on top of it."""

@@ -1,0 +1,138 @@
+"""Checkpoints: a model or adapter folder, plus optimizer state and the run's progress."""
+
+import shutil
+import zlib
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from gpt.errors import GraftError
+from gpt.files import DamagedFileError, atomic, read_versioned, write_versioned
+from gpt.run_folder import CHECKPOINTS, RESULT, checkpoint_folder, checkpoint_steps
+
+FORMAT_VERSION = 1
+PROGRESS_FILE = "progress.json"
+OPTIMIZER_FILE = "optimizer.safetensors"
+
+
+@dataclass
+class Progress:
+    """All of a run's state besides tensors. Data order, rate and dropout follow from the step."""
+
+    step: int = 0
+    tokens: int = 0
+    best_step: int | None = None
+    best_val_loss: float | None = None
+    evaluations_since_best: int = 0
+    counters: dict[str, Any] = field(default_factory=dict)
+
+
+def _crc32(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+class Checkpoints:
+    """The checkpoints of one run folder. Only the leader uses this."""
+
+    def __init__(self, run: Path, keep: int, notify: Callable[[str], None]) -> None:
+        self.run, self.keep, self.notify = run, keep, notify
+
+    def save(
+        self,
+        progress: Progress,
+        files: dict[str, dict[str, Tensor]],
+        describe: Callable[[Path], None],
+    ) -> None:
+        for tensors in files.values():
+            for name, tensor in tensors.items():
+                if not tensor.isfinite().all():
+                    raise self.diverged(f"{name} is not finite at step {progress.step}")
+        try:
+            (self.run / CHECKPOINTS).mkdir(exist_ok=True)
+            with atomic(checkpoint_folder(self.run, progress.step)) as folder:
+                folder.mkdir()
+                describe(folder)
+                for name, tensors in files.items():
+                    save_file(tensors, folder / name, metadata={"format": "pt"})
+                checksums = {path.name: _crc32(path) for path in sorted(folder.iterdir())}
+                content = asdict(progress) | {"crc32": checksums}
+                write_versioned(folder / PROGRESS_FILE, FORMAT_VERSION, content)
+        except (OSError, SafetensorError) as error:
+            raise GraftError(
+                f"could not save step {progress.step} in {self.run}: {error}. {self.fallback()}"
+            ) from None
+        self._rotate()
+
+    def fallback(self) -> str:
+        steps = checkpoint_steps(self.run)
+        return f"The checkpoint of step {steps[-1]} is intact" if steps else "Nothing is saved yet"
+
+    def diverged(self, what: str) -> GraftError:
+        return GraftError(f"{what}, so the run has stopped; lower optimizer.lr. {self.fallback()}")
+
+    def _read(self, step: int, *, verify: bool) -> Progress:
+        folder = checkpoint_folder(self.run, step)
+        try:
+            content = read_versioned(folder / PROGRESS_FILE, FORMAT_VERSION)
+            for name, checksum in content.pop("crc32").items():
+                if verify and _crc32(folder / name) != checksum:
+                    raise DamagedFileError(f"{folder / name} is truncated or damaged")
+            return Progress(**content)
+        except FileNotFoundError as error:
+            raise DamagedFileError(f"{error.filename} is missing") from None
+
+    def _rotate(self) -> None:
+        steps = checkpoint_steps(self.run)
+        newest = steps[-self.keep :]
+        try:  # a run can go back to any of these, and then needs the best as it was then
+            needed = {*newest, *(self._read(step, verify=False).best_step for step in newest)}
+        except DamagedFileError:
+            return  # what is older may be all there is to go back to
+        for step in set(steps) - needed:
+            folder = checkpoint_folder(self.run, step)
+            shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.old")))
+
+    def newest(self) -> Progress:
+        """Where to go on from. Damaged checkpoints are set aside, never deleted."""
+        for leftover in (self.run / CHECKPOINTS).glob(".step-*"):
+            shutil.rmtree(leftover)
+        damaged: dict[int, DamagedFileError] = {}
+        for step in reversed(checkpoint_steps(self.run)):
+            try:
+                progress = self._read(step, verify=True)
+            except DamagedFileError as error:
+                damaged[step] = error
+                continue
+            for later, problem in damaged.items():
+                self.notify(f"{problem}; going back to step {step}")
+                folder = checkpoint_folder(self.run, later)
+                count = len(list(folder.parent.glob("damaged-*")))
+                folder.rename(folder.with_name(f"damaged-{count}-{folder.name}"))
+            return progress
+        if damaged:
+            raise GraftError(f"{damaged[max(damaged)]}, and there is no intact checkpoint before it")
+        return Progress()
+
+    def publish(self, progress: Progress) -> int:
+        """Make the best checkpoint, less its training state, the run's result. Returns its step."""
+        step = progress.best_step or progress.step
+        try:
+            self._read(step, verify=True)
+        except DamagedFileError as error:
+            if step == progress.step:
+                raise
+            self.notify(f"{error}; the result is the last step instead of the best")
+            step = progress.step
+        with atomic(self.run / RESULT) as folder:
+            left_out = shutil.ignore_patterns(OPTIMIZER_FILE, PROGRESS_FILE)
+            shutil.copytree(checkpoint_folder(self.run, step), folder, ignore=left_out)
+        return step

@@ -1,0 +1,31 @@
+"""What the trainer is given. Pretraining, full fine-tuning and LoRA differ in this alone."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gpt.data.batches import Feed
+from gpt.model.store import WEIGHTS_FILE
+from gpt.model.transformer import GPT
+from gpt.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Job:
+    model: GPT
+    """The parameters that require gradients are the ones that train and are saved."""
+    tokenizer: Tokenizer
+    feed: Feed
+    steps: int
+    sequence_length: int
+    """The longest row, and the unit of `train.micro_batch`."""
+    from_scratch: bool
+    identity: dict[str, Any]
+    """The model and the data, as far as a resumed run must share them."""
+    describe: Callable[[Path], None]
+    """Writes what makes a folder of the weights a model or an adapter."""
+    sample_prompts: list[list[int]]
+    weights_file: str = WEIGHTS_FILE
+    stored_name: Callable[[str], str] = str
+    """A parameter's name in the weights file."""

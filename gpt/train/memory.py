@@ -1,0 +1,1 @@
+def estimate_memory(*a): return {"x":0}

@@ -1,0 +1,69 @@
+"""Pretraining: the trainer on windows of a corpus."""
+
+from functools import partial
+
+import torch
+
+from gpt.config import PretrainConfig
+from gpt.data.corpus import open_corpus
+from gpt.data.windows import WindowFeed
+from gpt.errors import GraftError
+from gpt.generate.engine import continuation_prompt
+from gpt.model.shape import Shape
+from gpt.model.store import StoredModel, describe_model, open_model
+from gpt.model.transformer import GPT
+from gpt.train.checkpoints import Progress
+from gpt.train.job import Job
+from gpt.train.trainer import train
+from gpt.train.world import join_world
+
+
+def continued_shape(config: PretrainConfig, base: StoredModel) -> tuple[Shape, int]:
+    """The base's shape with the config's dropout, and the length of the windows to train on."""
+    shape = base.shape.model_copy(update={"dropout": config.model.dropout})
+    return shape, min(config.model.context, shape.context)
+
+
+def count_steps(config: PretrainConfig, context: int, corpus_tokens: int) -> int:
+    settings = config.train
+    if settings.batch_tokens % context:
+        raise GraftError(
+            f"train.batch_tokens ({settings.batch_tokens}) must be a multiple of "
+            f"model.context ({context})"
+        )
+    return settings.max_steps or max(1, int(settings.epochs * corpus_tokens / settings.batch_tokens))
+
+
+def pretraining_job(config: PretrainConfig) -> Job:
+    base = open_model(config.model.base) if config.model.base else None
+    corpus = open_corpus(config.data, base.tokenizer if base else None)
+    tokenizer, settings = corpus.tokenizer, config.train
+    if base:
+        shape, context = continued_shape(config, base)
+    else:
+        shape = config.model.shape(tokenizer.vocab_size)
+        context = shape.context
+    steps = count_steps(config, context, sum(len(split.train) for split in corpus.splits))
+    feed = WindowFeed(corpus, context, settings.batch_tokens, settings.eval_tokens, config.run.seed)
+    torch.manual_seed(config.run.seed)
+    return Job(
+        model=base.load(shape=shape) if base else GPT(shape).initialise(),
+        tokenizer=tokenizer,
+        feed=feed,
+        steps=steps,
+        sequence_length=context,
+        from_scratch=base is None,
+        identity={
+            "model": shape.model_dump() | {"context": context, "base": base and base.fingerprint},
+            "data": {"fingerprint": corpus.fingerprint, "tokenizer": tokenizer.fingerprint},
+        },
+        describe=partial(describe_model, shape=shape, tokenizer=tokenizer),
+        sample_prompts=[continuation_prompt(tokenizer, text) for text in settings.sample_prompts],
+    )
+
+
+def pretrain(config: PretrainConfig) -> Progress:
+    world = join_world()
+    with world.together():
+        job = pretraining_job(config)
+    return train(job, config, world)

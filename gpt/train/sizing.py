@@ -1,0 +1,138 @@
+"""Fitting a run to its hardware: number format, micro-batch, and whether to compile."""
+
+import shutil
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+import psutil
+import torch
+
+from gpt.config import RunConfig
+from gpt.data.batches import passes_needed
+from gpt.errors import GraftError
+from gpt.hardware import GIB, pick_dtype
+from gpt.model.transformer import GPT, count_parameters
+from gpt.train.engine import Execution
+from gpt.train.groups import Group, group_parameters
+from gpt.train.memory import estimate_memory
+from gpt.train.world import World
+
+CUDA_OVERHEAD = GIB
+"""What the driver, the kernels and a desktop take before any tensor."""
+HEADROOM = 0.9
+"""The share of memory that `auto` fills, which leaves the allocator room to fragment."""
+CPU_MICRO_TOKENS = 4096
+"""A CPU gains nothing from more at once, and loses its caches."""
+COMPILE_FROM_FLOPS = {"cuda": 1e15, "cpu": 1e14}
+"""Roughly where the time saved passes the time that compiling takes."""
+
+
+class Workload:
+    """The size of a run. It counts the model at once, before ZeRO-3 empties the parameters."""
+
+    def __init__(
+        self, model: GPT, sequence_length: int, from_scratch: bool, config: RunConfig
+    ) -> None:
+        self.model, self.sequence_length = model, sequence_length
+        self.from_scratch, self.config = from_scratch, config
+        self.parameters = count_parameters(model)
+        self.trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
+        multiplied = [p for p in model.model.layers.parameters() if p.ndim == 2]
+        # Each weight costs 2 forward, 2 backward, and 2 more if it learns. Attention is counted
+        # as in the PaLM paper, with no discount for the causal mask.
+        shape = model.shape
+        self.flops_per_token = sum(
+            (4 + 2 * p.requires_grad) * p.numel() for p in [*multiplied, model.lm_head.weight]
+        ) + (12 * shape.layers * shape.query_heads * shape.head_width * sequence_length)
+
+    @cached_property
+    def summary(self) -> str:
+        partly = f", {self.trainable:,} of them trained" * (self.trainable < self.parameters)
+        return f"{self.parameters:,} parameters{partly}"
+
+    def groups(self, dtype: torch.dtype, ranks: int) -> list[Group]:
+        return group_parameters(
+            self.model,
+            self.model.shape,
+            self.config.optimizer,
+            from_scratch=self.from_scratch,
+            dtype=dtype,
+            ranks=ranks,
+        )
+
+    def memory(self, execution: Execution, ranks: int, device_type: str) -> dict[str, int]:
+        groups = self.groups(execution.dtype, ranks)
+        return estimate_memory(
+            self.model, groups, self.config, execution, self.sequence_length, ranks, device_type
+        )
+
+    def fit(self, dtype: torch.dtype, ranks: int, device_type: str, budget: float) -> Execution:
+        """The configured micro-batch or, for `auto`, the largest whose tensors fit `budget` bytes."""
+        settings, length = self.config.train, self.sequence_length
+
+        def execution(sequences: int) -> Execution:
+            passes = passes_needed(settings.batch_tokens, sequences * length, ranks)
+            evened = passes_needed(settings.batch_tokens, passes * length, ranks)
+            return Execution(dtype, evened * length, passes)
+
+        if settings.micro_batch != "auto":
+            return execution(settings.micro_batch)
+        most = passes_needed(settings.batch_tokens, length, ranks)
+        if device_type == "cpu":
+            most = min(most, max(1, CPU_MICRO_TOKENS // length))
+
+        def needed(sequences: int) -> int:
+            return sum(self.memory(execution(sequences), ranks, device_type).values())
+
+        if needed(most) <= HEADROOM * budget:
+            return execution(most)
+        return execution(max(1, bisect_right(range(1, most), HEADROOM * budget, key=needed)))
+
+    def fit_device(self, world: World) -> Execution:
+        device = world.device
+        dtype = pick_dtype(self.config.train.precision, device)
+        if device.type == "cuda":
+            budget = torch.cuda.mem_get_info(device)[0]
+        elif dtype == torch.float16:
+            raise GraftError("train.precision=float16 needs a GPU")
+        else:
+            budget = psutil.virtual_memory().total // (2 * world.size)
+        return self.fit(dtype, world.size, device.type, min(world.collect(budget)))
+
+    def worth_compiling(self, steps: int, device: torch.device) -> bool:
+        settings = self.config.train
+        if settings.compile != "auto":
+            return settings.compile
+        flops = self.flops_per_token * settings.batch_tokens * steps
+        return (
+            flops >= COMPILE_FROM_FLOPS[device.type]
+            and self.config.zero.stage < 3  # which swaps the weights under a compiled graph
+            and shutil.which("gcc" if device.type == "cuda" else "g++") is not None
+            and (device.type == "cpu" or torch.cuda.get_device_capability(device) >= (8, 0))
+        )
+
+
+def memory_advice(config: RunConfig) -> str:
+    """The keys that would still save memory, cheapest first."""
+    train, zero = config.train, config.zero
+    options = (
+        ("a lower train.micro_batch", train.micro_batch != 1),
+        ("train.activation_checkpointing=true", not train.activation_checkpointing),
+        ("zero.offload_optimizer=true", not zero.offload_optimizer),
+        ("zero.stage=3 with zero.offload_parameters=true", not zero.offload_parameters),
+        ("a lower model.context", True),
+    )
+    return "try " + ", or ".join([option for option, is_left in options if is_left][:3])
+
+
+@contextmanager
+def explaining_out_of_memory(config: RunConfig) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        exhausted = isinstance(error, torch.OutOfMemoryError | MemoryError)
+        if not exhausted and "can't allocate memory" not in str(error):
+            raise
+        raise GraftError(f"out of memory: {memory_advice(config)}") from error
