@@ -20,6 +20,7 @@ DESCRIPTION_FILE = "graft-tokenizer.json"
 DEFINITION_FILE = "tokenizer.json"
 END_OF_TEXT = "<|endoftext|>"
 GPT2_REPOSITORY = "openai-community/gpt2"
+GPT2_VOCAB_SIZE = 50257
 
 Tokens = NDArray[np.uint32]
 
@@ -184,7 +185,7 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
 def _import_tokenizer(definition: str, config: dict[str, Any]) -> Tokenizer:
     end = config["eos_token_id"]
     end_id = end[-1] if isinstance(end, list) else end
-    if config["model_type"] == "gpt2" and (config["vocab_size"], end_id) == (50257, 50256):
+    if config["model_type"] == "gpt2" and config["vocab_size"] == end_id + 1 == GPT2_VOCAB_SIZE:
         return GPT2Tokenizer(definition, end_id)
     tokenizer = ImportedTokenizer(definition, end_id)
     tokenizer.start_ids = [i for i in tokenizer.backend.encode("").ids if i != end_id]

@@ -54,7 +54,7 @@ class Batch:
 
     def map(self, move: Callable[[Tensor], Tensor]) -> "Batch":
         keep = None if self.keep is None else move(self.keep)
-        packing = self.packing and PackedAttention(*map(move, vars(self.packing).values()))
+        packing = self.packing and self.packing.map(move)
         return Batch(move(self.tokens), move(self.targets), keep, packing)
 
     def loss(self, model: nn.Module, device: torch.device) -> Tensor:
@@ -63,7 +63,7 @@ class Batch:
         loss: Tensor = model(
             batch.tokens,
             batch.targets,
-            positions=batch.packing and batch.packing.positions(),
+            positions=batch.packing.positions if batch.packing else None,
             attend=batch.packing or fused_attention,
             keep=batch.keep,
         )

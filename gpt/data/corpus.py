@@ -9,13 +9,16 @@ from gpt.data.shards import Corpus, find_bin_files, is_prepared, open_bin_files,
 from gpt.data.sources import is_remote
 from gpt.errors import GraftError
 from gpt.files import cache_dir, digest
-from gpt.tokenizer import Tokenizer, load_tokenizer
+from gpt.tokenizer import GPT2_VOCAB_SIZE, CharTokenizer, Tokenizer, load_tokenizer
 
 
 def open_corpus(config: CorpusConfig, required: Tokenizer | None = None) -> Corpus:
     """Raw sources are tokenized into the cache on first use, and again when they change."""
     weights = config.weights or [1.0] * len(config.path)
-    sources = [(path, w, _open_tokenized(path, config)) for path, w in zip(config.path, weights, strict=True)]
+    sources = [
+        (path, w, _open_tokenized(path, config))
+        for path, w in zip(config.path, weights, strict=True)
+    ]
     ready = [(path, weight, _capped(corpus, config)) for path, weight, corpus in sources if corpus]
     raw = [(path, weight) for path, weight, corpus in sources if not corpus]
 
@@ -42,10 +45,21 @@ def open_corpus(config: CorpusConfig, required: Tokenizer | None = None) -> Corp
                 f"{path} was made with another tokenizer ({_describe(corpus.tokenizer)}) than this "
                 f"run's ({_describe(tokenizer)}): prepare it again from its text"
             )
-        share = weight if config.weights else sum(len(split.train) for split in corpus.splits)
+        share = weight if config.weights else corpus.train_tokens
         splits += [replace(split, weight=split.weight * share) for split in corpus.splits]
     content = [corpus.fingerprint for _, _, corpus in ready]
     return Corpus(splits, tokenizer, digest([content, config.weights]))
+
+
+def peek_at_corpus(config: CorpusConfig, required: Tokenizer | None) -> tuple[int, int | None]:
+    """The vocabulary's size, and the training tokens if they are known without tokenizing."""
+    if all(_open_tokenized(path, config) for path in config.path):
+        corpus = open_corpus(config, required)
+        return corpus.tokenizer.vocab_size, corpus.train_tokens
+    if required is None and config.tokenizer in (None, "gpt2"):
+        return GPT2_VOCAB_SIZE, config.max_tokens
+    tokenizer = _choose_tokenizer(config, required, None) or CharTokenizer.fit([])
+    return tokenizer.vocab_size, config.max_tokens
 
 
 def _describe(tokenizer: Tokenizer) -> str:

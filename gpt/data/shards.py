@@ -75,6 +75,10 @@ class Corpus:
     fingerprint: str
     """Depends on the tokens, not on where or when they were written."""
 
+    @property
+    def train_tokens(self) -> int:
+        return sum(len(split.train) for split in self.splits)
+
 
 @dataclass
 class Shard:

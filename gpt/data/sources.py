@@ -81,12 +81,13 @@ class HubShard:
 Part = File | HubShard
 
 
-def find_parts(source: str) -> list[Part]:
+def find_parts(source: str, formats: set[str] = RECORD_FORMATS | TEXT_FORMATS) -> list[Part]:
+    """`formats` are the files to take from a folder."""
     if source.startswith("hf:"):
         return _hub_shards(source)
     if source.startswith(("http://", "https://")):
         return [File(_download(source))]
-    return [File(path) for path in find_files(source, RECORD_FORMATS | TEXT_FORMATS)]
+    return [File(path) for path in find_files(source, formats)]
 
 
 def signature(source: str) -> Any:
@@ -141,6 +142,13 @@ def without_secrets(source: str) -> str:
         return source
     url = urlsplit(source)
     return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+
+
+def public_name(source: str) -> str:
+    """`source` as a file that may be published names it: with no local folders in it."""
+    path = Path(source).expanduser()
+    is_local = not is_remote(source) and (path.exists() or path.is_absolute() or "*" in source)
+    return path.resolve().name if is_local else without_secrets(source)
 
 
 def _hub_shards(source: str) -> list[Part]:

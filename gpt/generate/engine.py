@@ -16,7 +16,7 @@ from gpt.model.attention import Attend
 from gpt.model.transformer import GPT
 from gpt.tokenizer import Tokenizer
 
-FinishReason = Literal["stop", "length", "cancelled"]
+FinishReason = Literal["stop", "length", "cancelled", "error"]
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Generation:
 
 
 class Engine:
-    """Not thread-safe: one thread submits and steps."""
+    """One thread steps; any may submit."""
 
     def __init__(
         self,
@@ -101,8 +101,9 @@ class Engine:
                 f"the prompt has {len(request.prompt):,} tokens "
                 f"and the model reads at most {self.context:,}"
             )
-        self.waiting.append(Generation(request, self.tokenizer))
-        return self.waiting[-1]
+        generation = Generation(request, self.tokenizer)
+        self.waiting.append(generation)
+        return generation
 
     def complete(self, requests: Iterable[Request]) -> list[Generation]:
         generations = [self.submit(request) for request in requests]
@@ -131,6 +132,12 @@ class Engine:
                 generation.advance(logits, generation.cached == self.context)
             self._retire()
 
+    def abandon_running(self) -> None:
+        """Give up on the batch after a step has failed."""
+        for generation in self.running:
+            generation.finish_reason = generation.finish_reason or "error"
+        self.running.clear()
+
     def _prefill(self, slot: int, tokens: list[int]) -> Tensor:
         generation = self.running[slot]
         generation.cached = len(tokens)
@@ -142,13 +149,19 @@ class Engine:
         lengths = [generation.cached for generation in self.running]
         tokens = [generation.tokens[-1:] for generation in self.running]
         positions = torch.tensor(lengths, device=self.device)[:, None]
-        logits = self._forward(self.running, tokens, self.cache.decode(lengths), positions=positions)
+        logits = self._forward(
+            self.running, tokens, self.cache.decode(lengths), positions=positions
+        )
         for generation, row in zip(self.running, logits, strict=True):
             generation.cached += 1
             generation.advance(row, generation.cached == self.context)
 
     def _forward(
-        self, rows: list[Generation], tokens: list[list[int]], attend: Sequence[Attend], **where: Tensor
+        self,
+        rows: list[Generation],
+        tokens: list[list[int]],
+        attend: Sequence[Attend],
+        **where: Tensor,
     ) -> Tensor:
         self.select_adapters([generation.request.adapter for generation in rows])
         logits = self.model(torch.tensor(tokens, device=self.device), attend=attend, **where)

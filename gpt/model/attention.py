@@ -1,5 +1,6 @@
 """Who may look at whom. The model is the same in every use; only this part is swapped."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, Self
 
@@ -34,28 +35,45 @@ def fused_attention(
 class PackedAttention:
     """Attention for examples laid end to end in one row, none of which sees another.
 
-    Each example gets a row of its own for this one operation. That keeps the fused causal kernel,
-    which a mask would rule out, while every linear layer still runs without padding.
+    For this one operation each example gets a row of its own, among others of like length. That
+    keeps the fused causal kernel, which a mask would rule out, and no linear layer sees padding.
     """
 
+    positions: Tensor
+    """(1, tokens): each token's place in its own example."""
     spread: Tensor
-    """(examples, longest): where each example's tokens are in the packed row."""
+    """The packed token that goes to each place in the padded rows."""
     gather: Tensor
-    """(tokens,): where each packed token is in the flattened rows."""
+    """The reverse of `spread`."""
+    blocks: tuple[tuple[int, int], ...]
+    """The number and length of the padded rows in each call of the kernel."""
 
     @classmethod
     def of(cls, lengths: list[int]) -> Self:
-        sizes = torch.tensor(lengths)[:, None]
-        offsets = torch.arange(max(lengths))
-        real = offsets < sizes
-        # Padding repeats the first token; coming last in its row, no real token looks at it.
-        spread = sizes.cumsum(0) - sizes + offsets * real
-        return cls(spread, real.flatten().nonzero()[:, 0])
+        """Fastest with the longest examples first."""
+        blocks: list[tuple[int, int]] = []
+        for length in lengths:
+            if blocks and 0.7 * blocks[-1][1] <= length <= blocks[-1][1]:
+                blocks[-1] = (blocks[-1][0] + 1, blocks[-1][1])
+            else:
+                blocks.append((1, length))
+        sizes = torch.tensor(lengths)
+        padded = torch.tensor([length for count, length in blocks for _ in range(count)])
+        packed = torch.arange(sum(lengths))
+        positions = packed - (sizes.cumsum(0) - sizes).repeat_interleave(sizes)
+        gather = positions + (padded.cumsum(0) - padded).repeat_interleave(sizes)
+        # Padding repeats token 0. It comes last in its row, so no real token looks at it.
+        spread = packed.new_zeros(int(padded.sum())).scatter_(0, gather, packed)
+        return cls(positions[None], spread, gather, tuple(blocks))
 
-    def positions(self) -> Tensor:
-        return (self.gather % self.spread.size(1))[None]
+    def map(self, move: Callable[[Tensor], Tensor]) -> Self:
+        return type(self)(move(self.positions), move(self.spread), move(self.gather), self.blocks)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-        index = self.spread.flatten()
-        q, k, v = (x[0].index_select(0, index).unflatten(0, self.spread.shape) for x in (q, k, v))
-        return fused_attention(q, k, v, dropout).flatten(0, 1).index_select(0, self.gather)[None]
+        sizes = [count * length for count, length in self.blocks]
+        parts = (x.squeeze(0).index_select(0, self.spread).split(sizes) for x in (q, k, v))
+        mixed = []
+        for block, *qkv in zip(self.blocks, *parts, strict=True):
+            q, k, v = (x.unflatten(0, block) for x in qkv)
+            mixed.append(fused_attention(q, k, v, dropout).flatten(0, 1))
+        return torch.cat(mixed).index_select(0, self.gather)[None]

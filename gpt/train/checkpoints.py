@@ -50,7 +50,7 @@ class Checkpoints:
         self,
         progress: Progress,
         files: dict[str, dict[str, Tensor]],
-        describe: Callable[[Path], None],
+        describe: Callable[[Path, Progress], None],
     ) -> None:
         for tensors in files.values():
             for name, tensor in tensors.items():
@@ -60,7 +60,7 @@ class Checkpoints:
             (self.run / CHECKPOINTS).mkdir(exist_ok=True)
             with atomic(checkpoint_folder(self.run, progress.step)) as folder:
                 folder.mkdir()
-                describe(folder)
+                describe(folder, progress)
                 for name, tensors in files.items():
                     save_file(tensors, folder / name, metadata={"format": "pt"})
                 checksums = {path.name: _crc32(path) for path in sorted(folder.iterdir())}
@@ -119,7 +119,9 @@ class Checkpoints:
                 folder.rename(folder.with_name(f"damaged-{count}-{folder.name}"))
             return progress
         if damaged:
-            raise GraftError(f"{damaged[max(damaged)]}, and there is no intact checkpoint before it")
+            raise GraftError(
+                f"{damaged[max(damaged)]}, and there is no intact checkpoint before it"
+            )
         return Progress()
 
     def publish(self, progress: Progress) -> int:

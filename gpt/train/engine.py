@@ -147,7 +147,7 @@ class TrainingEngine:
         def keep(into: dict[str, Tensor], names: list[str], values: list[Tensor], key: str) -> None:
             if self.world.leads:
                 for name, value in zip(names, values, strict=True):
-                    into[name + key] = value.to("cpu", copy=True)
+                    into[name + key] = value.cpu()
 
         for shard in self.optimizer.shards:
             keep(weights, shard.group.names, shard.export_weights(), "")

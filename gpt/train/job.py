@@ -1,7 +1,7 @@
 """What the trainer is given. Pretraining, full fine-tuning and LoRA differ in this alone."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from gpt.data.batches import Feed
 from gpt.model.store import WEIGHTS_FILE
 from gpt.model.transformer import GPT
 from gpt.tokenizer import Tokenizer
+from gpt.train.checkpoints import Progress
 
 
 @dataclass(frozen=True)
@@ -21,11 +22,15 @@ class Job:
     sequence_length: int
     """The longest row, and the unit of `train.micro_batch`."""
     from_scratch: bool
+    fixed_shapes: bool
+    """Whether all batches have one shape, which is what makes compiling pay."""
     identity: dict[str, Any]
     """The model and the data, as far as a resumed run must share them."""
-    describe: Callable[[Path], None]
+    describe: Callable[[Path, Progress], None]
     """Writes what makes a folder of the weights a model or an adapter."""
     sample_prompts: list[list[int]]
+    run_files: dict[str, str] = field(default_factory=dict)
+    """More files for the run folder, by name."""
     weights_file: str = WEIGHTS_FILE
     stored_name: Callable[[str], str] = str
     """A parameter's name in the weights file."""

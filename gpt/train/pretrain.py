@@ -1,7 +1,5 @@
 """Pretraining: the trainer on windows of a corpus."""
 
-from functools import partial
-
 import torch
 
 from gpt.config import PretrainConfig
@@ -15,11 +13,17 @@ from gpt.model.transformer import GPT
 from gpt.train.checkpoints import Progress
 from gpt.train.job import Job
 from gpt.train.trainer import train
-from gpt.train.world import join_world
 
 
-def continued_shape(config: PretrainConfig, base: StoredModel) -> tuple[Shape, int]:
-    """The base's shape with the config's dropout, and the length of the windows to train on."""
+def run_shape(
+    config: PretrainConfig, base: StoredModel | None, vocab_size: int
+) -> tuple[Shape, int]:
+    """The model's shape and the length of its training windows.
+
+    Of a base, only the dropout can change, and the windows can be shorter than its context.
+    """
+    if base is None:
+        return config.model.shape(vocab_size), config.model.context
     shape = base.shape.model_copy(update={"dropout": config.model.dropout})
     return shape, min(config.model.context, shape.context)
 
@@ -31,19 +35,17 @@ def count_steps(config: PretrainConfig, context: int, corpus_tokens: int) -> int
             f"train.batch_tokens ({settings.batch_tokens}) must be a multiple of "
             f"model.context ({context})"
         )
-    return settings.max_steps or max(1, int(settings.epochs * corpus_tokens / settings.batch_tokens))
+    return settings.max_steps or max(
+        1, int(settings.epochs * corpus_tokens / settings.batch_tokens)
+    )
 
 
 def pretraining_job(config: PretrainConfig) -> Job:
     base = open_model(config.model.base) if config.model.base else None
     corpus = open_corpus(config.data, base.tokenizer if base else None)
     tokenizer, settings = corpus.tokenizer, config.train
-    if base:
-        shape, context = continued_shape(config, base)
-    else:
-        shape = config.model.shape(tokenizer.vocab_size)
-        context = shape.context
-    steps = count_steps(config, context, sum(len(split.train) for split in corpus.splits))
+    shape, context = run_shape(config, base, tokenizer.vocab_size)
+    steps = count_steps(config, context, corpus.train_tokens)
     feed = WindowFeed(corpus, context, settings.batch_tokens, settings.eval_tokens, config.run.seed)
     torch.manual_seed(config.run.seed)
     return Job(
@@ -53,17 +55,15 @@ def pretraining_job(config: PretrainConfig) -> Job:
         steps=steps,
         sequence_length=context,
         from_scratch=base is None,
+        fixed_shapes=True,
         identity={
             "model": shape.model_dump() | {"context": context, "base": base and base.fingerprint},
             "data": {"fingerprint": corpus.fingerprint, "tokenizer": tokenizer.fingerprint},
         },
-        describe=partial(describe_model, shape=shape, tokenizer=tokenizer),
+        describe=lambda folder, _: describe_model(folder, shape, tokenizer),
         sample_prompts=[continuation_prompt(tokenizer, text) for text in settings.sample_prompts],
     )
 
 
 def pretrain(config: PretrainConfig) -> Progress:
-    world = join_world()
-    with world.together():
-        job = pretraining_job(config)
-    return train(job, config, world)
+    return train(lambda: pretraining_job(config), config)

@@ -48,7 +48,9 @@ class Muon:
         average = state["momentum"].lerp_(grads, 1 - self.momentum)
         ahead = grads.lerp_(average, self.momentum)  # Nesterov
         # A tall matrix spreads its unit directions over more outputs.
-        return orthogonalise(ahead.to(self.dtype)).mul_(max(1, grads.size(1) / grads.size(2)) ** 0.5)
+        return orthogonalise(ahead.to(self.dtype)).mul_(
+            max(1, grads.size(1) / grads.size(2)) ** 0.5
+        )
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import shutil
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, partial
 
 import psutil
 import torch
@@ -16,7 +16,8 @@ from gpt.hardware import GIB, pick_dtype
 from gpt.model.transformer import GPT, count_parameters
 from gpt.train.engine import Execution
 from gpt.train.groups import Group, group_parameters
-from gpt.train.memory import estimate_memory
+from gpt.train.job import Job
+from gpt.train.memory import Footprint, saved_by_a_block
 from gpt.train.world import World
 
 CUDA_OVERHEAD = GIB
@@ -39,6 +40,7 @@ class Workload:
         self.from_scratch, self.config = from_scratch, config
         self.parameters = count_parameters(model)
         self.trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
+        self._block_bytes = cache(partial(saved_by_a_block, model))
         multiplied = [p for p in model.model.layers.parameters() if p.ndim == 2]
         # Each weight costs 2 forward, 2 backward, and 2 more if it learns. Attention is counted
         # as in the PaLM paper, with no discount for the causal mask.
@@ -47,7 +49,7 @@ class Workload:
             (4 + 2 * p.requires_grad) * p.numel() for p in [*multiplied, model.lm_head.weight]
         ) + (12 * shape.layers * shape.query_heads * shape.head_width * sequence_length)
 
-    @cached_property
+    @property
     def summary(self) -> str:
         partly = f", {self.trainable:,} of them trained" * (self.trainable < self.parameters)
         return f"{self.parameters:,} parameters{partly}"
@@ -64,9 +66,17 @@ class Workload:
 
     def memory(self, execution: Execution, ranks: int, device_type: str) -> dict[str, int]:
         groups = self.groups(execution.dtype, ranks)
-        return estimate_memory(
-            self.model, groups, self.config, execution, self.sequence_length, ranks, device_type
-        )
+        block_bytes = self._block_bytes(execution.dtype)
+        return Footprint(
+            self.model,
+            groups,
+            self.config,
+            execution,
+            block_bytes,
+            self.sequence_length,
+            ranks,
+            device_type,
+        ).at_peak()
 
     def fit(self, dtype: torch.dtype, ranks: int, device_type: str, budget: float) -> Execution:
         """The configured micro-batch or, for `auto`, the largest whose tensors fit `budget` bytes."""
@@ -98,16 +108,17 @@ class Workload:
         elif dtype == torch.float16:
             raise GraftError("train.precision=float16 needs a GPU")
         else:
-            budget = psutil.virtual_memory().total // (2 * world.size)
+            budget = psutil.virtual_memory().total // world.size
         return self.fit(dtype, world.size, device.type, min(world.collect(budget)))
 
-    def worth_compiling(self, steps: int, device: torch.device) -> bool:
+    def worth_compiling(self, job: Job, device: torch.device) -> bool:
         settings = self.config.train
         if settings.compile != "auto":
             return settings.compile
-        flops = self.flops_per_token * settings.batch_tokens * steps
+        flops = self.flops_per_token * settings.batch_tokens * job.steps
         return (
             flops >= COMPILE_FROM_FLOPS[device.type]
+            and job.fixed_shapes
             and self.config.zero.stage < 3  # which swaps the weights under a compiled graph
             and shutil.which("gcc" if device.type == "cuda" else "g++") is not None
             and (device.type == "cpu" or torch.cuda.get_device_capability(device) >= (8, 0))

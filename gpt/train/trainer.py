@@ -2,7 +2,7 @@
 
 import math
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from gpt.config import RunConfig
 from gpt.data.batches import Batch, Row, collate, deal, passes_needed
 from gpt.data.order import draw
 from gpt.errors import GraftError, Interrupted
-from gpt.files import locked
+from gpt.files import locked, write_text
 from gpt.generate.engine import Engine, Request
 from gpt.generate.sampling import Sampling
 from gpt.model.store import read_tensors
@@ -28,7 +28,7 @@ from gpt.train.job import Job
 from gpt.train.monitor import Monitor, say
 from gpt.train.schedule import rate_factor
 from gpt.train.sizing import Workload, explaining_out_of_memory
-from gpt.train.world import World
+from gpt.train.world import World, join_world
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,12 @@ class Step:
     target_count: int
 
 
-def train(job: Job, config: RunConfig, world: World) -> Progress:
-    """Train `job` in `config.run.dir`, going on from its newest checkpoint if it has one."""
+def train(build_job: Callable[[], Job], config: RunConfig) -> Progress:
+    """Train the job in `config.run.dir`, going on from its newest checkpoint if it has one."""
     with ExitStack() as cleanup, explaining_out_of_memory(config):
+        world = join_world()
+        with world.together():
+            job = build_job()
         trainer = Trainer(job, config, world, cleanup)
         if not trainer.finished:
             trainer.run(trainer.start_engine())
@@ -56,7 +59,7 @@ class Trainer:
         self.checkpoints = Checkpoints(self.folder, config.train.keep_checkpoints, say)
         self.workload = Workload(job.model, job.sequence_length, job.from_scratch, config)
         self.execution = self.workload.fit_device(world)
-        self.compiled = self.workload.worth_compiling(job.steps, world.device)
+        self.compiled = self.workload.worth_compiling(job, world.device)
         self.run_id, self.progress = world.on_leader(self._open_folder)
         if world.any(not (self.folder / IDENTITY_FILE).exists()):
             raise GraftError(f"run.dir must be a folder that all machines share: {self.folder}")
@@ -108,13 +111,18 @@ class Trainer:
     @property
     def finished(self) -> bool:
         patience = self.config.train.patience or math.inf
-        return self.progress.step == self.job.steps or self.progress.evaluations_since_best >= patience
+        return (
+            self.progress.step == self.job.steps or self.progress.evaluations_since_best >= patience
+        )
 
     def _open_folder(self) -> tuple[str, Progress]:
         self.cleanup.enter_context(locked(self.folder))
         learning = {"run": {"seed"}, "train": {"batch_tokens"}, "optimizer": True, "schedule": True}
         identity = self.job.identity | self.config.model_dump(mode="json", include=learning)  # type: ignore[arg-type]
-        return claim_run(self.folder, identity), self.checkpoints.newest()
+        run_id = claim_run(self.folder, identity)
+        for name, text in self.job.run_files.items():
+            write_text(self.folder / name, text)
+        return run_id, self.checkpoints.newest()
 
     def start_engine(self) -> TrainingEngine:
         job, model = self.job, self.job.model
@@ -170,7 +178,9 @@ class Trainer:
             loss = engine.summed_loss(self._my_batches(rows, passes))
         loss /= sum(row.target_count for row in rows)
         if not math.isfinite(loss):
-            raise self.checkpoints.diverged(f"the validation loss is {loss} at step {progress.step}")
+            raise self.checkpoints.diverged(
+                f"the validation loss is {loss} at step {progress.step}"
+            )
         progress.evaluations_since_best += 1
         if progress.best_val_loss is None or loss < progress.best_val_loss:
             progress.best_step, progress.best_val_loss = progress.step, loss
@@ -183,8 +193,12 @@ class Trainer:
             return []
         # Every rank makes the same number of passes, since at stage 3 each one gathers weights.
         sampling = Sampling(max_new_tokens=length, seed=self.config.run.seed)
-        requests = [Request(p, sampling, slide=True, run_to_length=True) for p in job.sample_prompts]
-        sampler = Engine(job.model, job.tokenizer, context=job.sequence_length, device=self.world.device)
+        requests = [
+            Request(p, sampling, slide=True, run_to_length=True) for p in job.sample_prompts
+        ]
+        sampler = Engine(
+            job.model, job.tokenizer, context=job.sequence_length, device=self.world.device
+        )
         with self._uncompiled():
             answers = sampler.complete(requests)
         prompts = ([t for t in p if t != job.tokenizer.end_id] for p in job.sample_prompts)

@@ -30,7 +30,9 @@ def dashboard(entity: str, project: str) -> Any:
     sections: dict[str, list[Any]] = {}
     for series in SERIES.values():
         section, title = series.replace("_", " ").split("/")
-        sections.setdefault(section, []).append(panels.LinePlot(title=title, x="tokens", y=[series]))
+        sections.setdefault(section, []).append(
+            panels.LinePlot(title=title, x="tokens", y=[series])
+        )
     sections["samples"] = [panels.WeavePanelSummaryTable(table_name=SAMPLES)]
     return workspaces.Workspace(
         entity=entity,
@@ -64,7 +66,9 @@ class WandbLog:
                 self._open(run_id, settings, "online")
             if self.run and new:
                 with self._tolerating("save the dashboard"):
-                    self.notify(f"dashboard: {dashboard(self.run.entity, self.run.project).save().url}")
+                    self.notify(
+                        f"dashboard: {dashboard(self.run.entity, self.run.project).save().url}"
+                    )
         if self.run is None and os.environ.get("WANDB_MODE") != "disabled":
             with self._tolerating("start"):
                 self._open(run_id, settings, "offline")
@@ -72,7 +76,7 @@ class WandbLog:
     def _open(self, run_id: str, settings: dict[str, Any], mode: Any) -> None:
         import wandb
 
-        if mode == "online" and not wandb.setup().settings.api_key and not wandb.api.api_key:
+        if mode == "online" and not wandb.login(prompt=False, verify=False):
             raise PermissionError("not logged in: run `wandb login`")
         self.run = wandb.init(
             project=self.config.project,

@@ -1,5 +1,6 @@
 """The processes of a run, however they were started, and how they agree on things."""
 
+import atexit
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -90,13 +91,16 @@ def join_world() -> World:
             raise GraftError(f"more ranks than GPUs: this machine has {torch.cuda.device_count()}")
         device = torch.device("cuda", index)
         torch.cuda.set_device(device)
-    elif (neighbours := int(os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("LOCAL_SIZE", 1)))) > 1:
+    elif (
+        neighbours := int(os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("LOCAL_SIZE", 1)))
+    ) > 1:
         torch.set_num_threads(max(1, (os.cpu_count() or 1) // neighbours))
     backend = "nccl" if device.type == "cuda" else "gloo"
     if launched:
         dist.init_process_group(backend)
     else:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    atexit.register(dist.destroy_process_group)
     # Ranks wait here while one tokenizes a corpus. A dead peer is noticed at once all the same.
     control = dist.new_group(backend="gloo", timeout=timedelta(days=7))
     return World(dist.get_rank(), dist.get_world_size(), device, control)

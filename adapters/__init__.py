@@ -1,0 +1,1 @@
+"""Fine-tuning: tasks, the chat template, LoRA adapters and talking through them."""

@@ -1,0 +1,73 @@
+"""The config of a fine-tuning run."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from gpt.config import Fraction, RunConfig, Sources
+from gpt.section import Section
+
+
+class BaseConfig(Section):
+    base: str
+    """The run folder, model folder or Hugging Face id to fine-tune."""
+
+
+class ExamplesConfig(Section):
+    path: Sources
+    """Files, folders, globs, URLs or `hf:OWNER/NAME[/CONFIG][@SPLIT]`."""
+    columns: dict[str, str] = {}
+    """The column for each of the task's fields, where it has an unusual name."""
+    limit: PositiveInt | None = None
+    """Use only the first so many usable examples, counted before the split."""
+    split: tuple[PositiveFloat, PositiveFloat, NonNegativeFloat] = (0.85, 0.05, 0.10)
+    """The shares of training, validation and test."""
+    max_length: int = Field(1024, ge=8)
+    """The most tokens in an example, if the base's context allows as many."""
+
+    @model_validator(mode="after")
+    def _check_split(self) -> Self:
+        if abs(sum(self.split) - 1) > 1e-6:
+            raise ValueError("the shares in split must add up to 1")
+        return self
+
+
+class LoraConfig(Section):
+    rank: PositiveInt = 16
+    """The inner size of the two matrices beside each linear layer of the blocks."""
+    alpha: PositiveFloat = 32
+    """The update is scaled by alpha / rank, or by alpha / sqrt(rank) in rsLoRA."""
+    dropout: Fraction = 0.0
+    """Dropout on the adapter's input."""
+    variant: Literal["lora", "rslora", "dora"] = "lora"
+    """Plain, rank-stabilised or weight-decomposed."""
+
+
+class SftConfig(RunConfig):
+    task: str = "instruction"
+    """`instruction`, `summarization`, `qa`, or an installed plugin."""
+    method: Literal["lora", "full"] = "lora"
+    """Train an adapter, or every weight."""
+    model: BaseConfig
+    data: ExamplesConfig
+    lora: LoraConfig = Field(default_factory=LoraConfig)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fine_tuning_defaults(cls, keys: Any) -> Any:
+        """Small batches and AdamW; an adapter needs ten times the rate of the weights themselves."""
+        defaults: dict[str, dict[str, Any]] = {
+            "model": {},
+            "train": {"batch_tokens": 2048, "eval_every": 100, "checkpoint_every": 100},
+            "optimizer": {"name": "adamw", "weight_decay": 0.0},
+            "schedule": {"warmup_steps": 5},
+        }
+        if not all(isinstance(keys.get(section, {}), dict) for section in defaults):
+            return keys
+        if keys.get("optimizer", {}).get("name", "adamw") == "adamw":
+            defaults["optimizer"]["lr"] = 1e-4 if keys.get("method") == "full" else 1e-3
+        else:
+            defaults["optimizer"]["lr"] = 5e-4 if keys.get("method") == "full" else 5e-3
+        return keys | {
+            section: values | keys.get(section, {}) for section, values in defaults.items()
+        }

@@ -1,0 +1,66 @@
+"""Making an example fit the context. It loses old turns and passage, never its question."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+
+import numpy as np
+
+from adapters.tasks import Example
+from adapters.template import ChatTemplate, Message
+from gpt.data.batches import Row
+from gpt.tokenizer import Tokenizer
+
+MAX_CHARS_PER_TOKEN = 32
+"""Text longer than this many characters for each token of room is not worth tokenizing."""
+
+
+@dataclass(frozen=True)
+class Fitter:
+    template: ChatTemplate
+    tokenizer: Tokenizer
+    max_length: int
+
+    def _length(self, messages: list[Message]) -> int:
+        characters = sum(len(content) for _, content in messages)
+        if characters > MAX_CHARS_PER_TOKEN * self.max_length:
+            return characters
+        return len(self.template.encode(messages, self.tokenizer)[0])
+
+    def prompt(self, example: Example, room: int, around: str = "") -> list[Message] | None:
+        """The prompt in at most `room` tokens, keeping the part of the passage with `around` in it."""
+        messages = list(example.prompt)
+        while self._length(messages) > room:
+            turns = [index for index, message in enumerate(messages) if message.role == "user"]
+            if len(turns) < 2:
+                return self._cut_passage(messages, example.passage, room, around)
+            del messages[turns[0] : turns[1]]
+        return messages
+
+    def _cut_passage(
+        self, messages: list[Message], passage: str, room: int, around: str
+    ) -> list[Message] | None:
+        *earlier, last = messages
+        found = passage.find(around) if around else -1
+
+        def with_characters(count: int) -> list[Message]:
+            centred = found + (len(around) - count) // 2
+            start = 0 if found + len(around) <= count or found < 0 else centred
+            kept = passage[min(start, len(passage) - count) :][:count]
+            return [*earlier, Message(last.role, last.content.replace(passage, kept, 1))]
+
+        counts = range(len(around) if found >= 0 else 1, len(passage))
+        fitting = bisect_right(counts, room, key=lambda count: self._length(with_characters(count)))
+        return with_characters(counts[fitting - 1]) if fitting else None
+
+    def row(self, example: Example) -> tuple[Row, bool] | None:
+        """The example as tokens and whether it was cut; None if its question leaves no room."""
+        limit = self.max_length + 1  # the last token is only predicted
+        answer = Message("assistant", example.answers[0][: MAX_CHARS_PER_TOKEN * limit])
+        answer_length = len(self.tokenizer.encode(answer.content)) + 1
+        # A long answer may push out half of the prompt; past that it is cut itself.
+        for reserved in (min(answer_length, limit // 2), min(answer_length, max(1, limit // 8))):
+            if prompt := self.prompt(example, limit - reserved, around=answer.content):
+                ids, spoken = self.template.encode([*prompt, answer], self.tokenizer)
+                row = Row(np.array(ids[:limit], np.uint32), np.array(spoken[:limit]))
+                return row, len(ids) > limit or prompt != list(example.prompt)
+        return None

@@ -1,0 +1,36 @@
+"""What an adapter or a fully tuned model was trained to do. It is data, never code."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from adapters.template import ChatTemplate
+from gpt.files import DamagedFileError, read_versioned, write_versioned
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "graft-tuning.json"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The defaults stand for a peft adapter that was trained elsewhere."""
+
+    task: str = "instruction"
+    template: ChatTemplate = field(default_factory=ChatTemplate)
+    base_name: str = ""
+    base_fingerprint: str | None = None
+    data: dict[str, Any] = field(default_factory=dict)
+    scores: dict[str, float] = field(default_factory=dict)
+
+    def write(self, folder: Path) -> None:
+        write_versioned(folder / MANIFEST_FILE, FORMAT_VERSION, asdict(self))
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    if not (path := folder / MANIFEST_FILE).exists():
+        return None
+    content = read_versioned(path, FORMAT_VERSION)
+    try:
+        return Manifest(**content | {"template": ChatTemplate(**content["template"])})
+    except (KeyError, TypeError) as error:
+        raise DamagedFileError(f"{path} is damaged: {error}") from None

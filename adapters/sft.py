@@ -1,0 +1,117 @@
+"""Supervised fine-tuning: the trainer on a task's examples, of an adapter or of every weight."""
+
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from adapters import lora
+from adapters.config import SftConfig
+from adapters.dataset import Dataset, ExampleFeed, load_dataset
+from adapters.fitting import Fitter
+from adapters.manifest import Manifest, read_manifest
+from adapters.tasks import load_task
+from adapters.template import ChatTemplate
+from gpt.data.batches import Row
+from gpt.data.sources import public_name
+from gpt.model.store import WEIGHTS_FILE, StoredModel, describe_model, open_model
+from gpt.train.checkpoints import Progress
+from gpt.train.job import Job
+from gpt.train.monitor import say
+from gpt.train.trainer import train
+
+TEST_FILE = "test.jsonl"
+SAMPLES = 2
+
+
+def _template_of(base: StoredModel) -> ChatTemplate:
+    manifest = read_manifest(base.folder)
+    return manifest.template if manifest else ChatTemplate()
+
+
+def _dataset(config: SftConfig, base: StoredModel) -> Dataset:
+    max_length = min(config.data.max_length, base.shape.context)
+    fitter = Fitter(_template_of(base), base.tokenizer, max_length)
+    return load_dataset(load_task(config.task), config.data, fitter, config.run.seed)
+
+
+def _prompt_of(row: Row) -> list[int]:
+    prompt: list[int] = row.tokens[: row.scored.argmax() + 1].tolist()
+    return prompt
+
+
+def fine_tuning_job(config: SftConfig) -> Job:
+    base, settings = open_model(config.model.base), config.train
+    dataset = _dataset(config, base)
+    say(dataset.summary)
+    feed = ExampleFeed(dataset, settings.batch_tokens, settings.eval_tokens, config.run.seed)
+    # The dropout of pretraining was set for that corpus; an adapter has its own.
+    model = base.load(shape=base.shape.model_copy(update={"dropout": 0.0}))
+    base_name, is_lora = public_name(config.model.base), config.method == "lora"
+    torch.manual_seed(config.run.seed)
+    peft_config: Any = lora.add_lora(model, config.lora, base_name) if is_lora else None
+
+    def describe(folder: Path, progress: Progress) -> None:
+        if is_lora:
+            peft_config.save_pretrained(folder)
+        else:
+            describe_model(folder, base.shape, base.tokenizer)
+        data = {"sources": list(map(public_name, config.data.path)), "examples": len(dataset.train)}
+        is_scored = progress.best_step == progress.step and progress.best_val_loss is not None
+        scores: dict[str, Any] = {"val_loss": progress.best_val_loss} if is_scored else {}
+        Manifest(config.task, _template_of(base), base_name, fingerprint, data, scores).write(
+            folder
+        )
+
+    fingerprint = base.fingerprint
+    return Job(
+        model=model,
+        tokenizer=base.tokenizer,
+        feed=feed,
+        steps=settings.max_steps or feed.steps_in(settings.epochs),
+        sequence_length=max(row.length for row in dataset.train + dataset.validation),
+        from_scratch=False,
+        fixed_shapes=False,
+        identity={
+            "task": config.task,
+            "method": config.method,
+            "model": {"base": fingerprint},
+            "data": {"fingerprint": dataset.fingerprint},
+            "lora": config.lora.model_dump() if is_lora else None,
+        },
+        describe=describe,
+        sample_prompts=[_prompt_of(row) for row in dataset.validation[:SAMPLES]],
+        run_files={TEST_FILE: dataset.test_records},
+        weights_file=lora.WEIGHTS_FILE if is_lora else WEIGHTS_FILE,
+        stored_name=lora.stored_name if is_lora else str,
+    )
+
+
+def fine_tune(config: SftConfig) -> Progress:
+    return train(lambda: fine_tuning_job(config), config)
+
+
+def dry_run(config: SftConfig) -> str:
+    """What a run would train on, without loading the model or writing anything."""
+    base = open_model(config.model.base)
+    dataset, settings = _dataset(config, base), config.train
+    lengths = [row.length for row in dataset.train]
+    feed = ExampleFeed(dataset, settings.batch_tokens, None, config.run.seed)
+    row = dataset.train[0]
+    runs = groupby(
+        zip(row.tokens.tolist(), [False, *row.scored], strict=True), lambda pair: pair[1]
+    )
+    shown = ((trained, base.tokenizer.decode([token for token, _ in run])) for trained, run in runs)
+    return "\n".join(
+        [
+            dataset.summary,
+            f"tokens an example: median {np.median(lengths):,.0f}, longest {max(lengths):,}",
+            f"tokens an epoch: {sum(lengths):,}, of which "
+            f"{sum(row.target_count for row in dataset.train):,} are trained on",
+            f"steps: {settings.max_steps or feed.steps_in(settings.epochs):,}",
+            "one example, with its trained tokens between [[ and ]]:\n",
+            "".join(f"[[{text}]]" if trained else text for trained, text in shown),
+        ]
+    )

@@ -1,0 +1,64 @@
+"""Answering a question from a passage."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from adapters.tasks.base import Example, Fields, Input, Task, as_texts
+from adapters.tasks.metrics import squad_scores
+from gpt.errors import GraftError
+from gpt.generate.sampling import Sampling
+
+UNANSWERABLE = "The passage does not say."
+
+
+class QuestionAnswering(Task):
+    columns = {
+        "passage": ("context", "passage", "paragraph", "document", "story"),
+        "question": ("question", "query"),
+        "answer": ("answers", "answer", "answers.text", "answer_text", "response"),
+    }
+    inputs = (Input("passage", "Passage", lines=5), Input("question", "Question"))
+    sampling = Sampling(temperature=0, max_new_tokens=64)
+
+    def prompt(self, inputs: Mapping[str, str]) -> str:
+        return f"{inputs['passage'].strip()}\n\nQuestion: {inputs['question'].strip()}"
+
+    def parse(self, text: str) -> dict[str, str]:
+        """The question follows `Question:`, or else is the last line or the last sentence."""
+        text = text.strip()
+        for boundary in (r"(?i)\bquestion:", r"\n", r"(?<=[.!?])\s"):
+            if found := list(re.finditer(boundary, text)):
+                return {"passage": text[: found[-1].start()], "question": text[found[-1].end() :]}
+        return {"passage": "", "question": text}
+
+    def unnest(self, record: dict[str, Any]) -> Iterable[dict[str, Any]]:
+        if "paragraphs" not in record:
+            yield record
+            return
+        for paragraph in record["paragraphs"]:
+            for question in paragraph["qas"]:
+                yield {"context": paragraph["context"]} | question
+
+    def example(self, fields: Fields) -> Example:
+        passage = fields.text("passage") if "passage" in fields else ""
+        answer = fields.value("answer")
+        if isinstance(answer, str) and re.match(
+            r"""\s*\[?\{["'](text|answer_start)["']:""", answer
+        ):
+            try:  # SQuAD's structure, written into a cell of a table
+                answer = json.loads(answer)
+            except ValueError:
+                raise GraftError("the answer is a Python structure: save it as JSON") from None
+        answers = as_texts(answer, "answer")
+        # An empty list is how SQuAD 2.0 marks these. An empty cell may just be missing.
+        if not answers and isinstance(answer, list | dict):
+            answers = [UNANSWERABLE]
+        return Example(
+            self.ask(passage=passage, question=fields.text("question")), answers, passage
+        )
+
+    def score(self, answer: str, references: Sequence[str]) -> dict[str, float]:
+        answer, *wanted = ("" if text == UNANSWERABLE else text for text in (answer, *references))
+        return squad_scores(answer, wanted)

@@ -1,0 +1,55 @@
+"""The one chat template, for training, evaluation and serving alike."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from gpt.tokenizer import Tokenizer
+
+Role = Literal["system", "user", "assistant"]
+
+
+class Message(NamedTuple):
+    role: Role
+    content: str
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    """Role tags are plain text: a new token's embedding would stay untrained under LoRA."""
+
+    system: str = "<|system|>"
+    user: str = "<|user|>"
+    assistant: str = "<|assistant|>"
+
+    def _defuse(self, content: str) -> str:
+        """Spaces out tags inside a message, which could otherwise open a turn of their own."""
+        for tag in (self.system, self.user, self.assistant):
+            content = content.replace(tag, f"{tag[:2]} {tag[2:-2]} {tag[-2:]}")
+        return content.strip()
+
+    def encode(
+        self, messages: Sequence[Message], tokenizer: Tokenizer
+    ) -> tuple[list[int], list[bool]]:
+        """Token ids, and which of them the assistant says. Its end-of-text token is one of those.
+
+        Unless the assistant spoke last, the ids end where its answer would begin.
+        """
+        ids, spoken = list(tokenizer.start_ids), [False] * len(tokenizer.start_ids)
+        asked = ""
+
+        def append(tokens: list[int], by_assistant: bool) -> None:
+            ids.extend(tokens)
+            spoken.extend([by_assistant] * len(tokens))
+
+        for role, content in messages:
+            if role != "assistant":
+                asked += f"{getattr(self, role)}\n{self._defuse(content)}\n"
+                continue
+            # Encoded apart, so that a prompt has the same tokens with and without its answer.
+            append(tokenizer.encode(f"{asked}{self.assistant}\n"), by_assistant=False)
+            append([*tokenizer.encode(self._defuse(content)), tokenizer.end_id], by_assistant=True)
+            asked = ""
+        if asked:
+            append(tokenizer.encode(f"{asked}{self.assistant}\n"), by_assistant=False)
+        return ids, spoken

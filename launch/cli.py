@@ -1,0 +1,199 @@
+"""The `graft` command. Each command imports what it needs, so that `--help` answers at once."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from launch.exits import exiting_cleanly
+
+app = Typer(
+    help="Train a GPT, graft LoRA adapters onto it, and serve them all from one page.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+adapters_app = Typer(help="Look at adapters.", no_args_is_help=True)
+app.add_typer(adapters_app, name="adapters")
+
+Recipe = Annotated[str, Option("--config", help="A YAML file, or the name of a shipped recipe.")]
+Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", show_default=False)]
+LocalRank = Annotated[int, Option("--local_rank", hidden=True)]  # deepspeed passes it
+Model = Annotated[str, Argument(help="A run folder, a model folder or a Hugging Face id.")]
+Adapter = Annotated[str | None, Option(help="An adapter's folder or run folder.")]
+Dtype = Annotated[str, Option(help="auto, float32, bfloat16 or float16.")]
+Port = Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")]
+
+
+@app.command()
+def demo(
+    serve: Annotated[bool, Option(help="Open the page afterwards.")] = True,
+    folder: Annotated[Path, Option("--dir", help="Where to keep the runs.")] = Path("runs/demo"),
+    port: Port = 7860,
+) -> None:
+    """Train a toy model and three adapters, with no download and no GPU."""
+    from launch.demo import run_demo
+
+    run_demo(folder, port if serve else None)
+
+
+@app.command()
+def prepare(
+    sources: Annotated[list[str], Argument(help="Files, folders, globs, URLs or hf:OWNER/NAME.")],
+    out: Annotated[Path, Option(help="The folder for the shards.")],
+    tokenizer: Annotated[str, Option(help="gpt2, char, a model folder or a hub id.")] = "gpt2",
+    weight: Annotated[list[float] | None, Option(help="Once for each source, to mix them.")] = None,
+    column: Annotated[str | None, Option(help="The column that holds the text.")] = None,
+    val_fraction: Annotated[float, Option(help="The share to hold out.")] = 0.01,
+    max_tokens: Annotated[int | None, Option(min=1, help="Stop after this many.")] = None,
+) -> None:
+    """Tokenize text into shards. Run it again to resume."""
+    from gpt.data.prepare import Preparation, prepare
+    from gpt.data.shards import open_shards
+    from gpt.tokenizer import load_tokenizer
+
+    chosen = None if tokenizer == "char" else load_tokenizer(tokenizer)
+    prepare(Preparation(sources, chosen, weight, val_fraction, column, max_tokens), out)
+    corpus = open_shards(out)
+    val = sum(len(split.val) for split in corpus.splits)
+    print(f"{out}: {corpus.train_tokens:,} training and {val:,} validation tokens")
+
+
+@app.command()
+def plan(
+    config: Recipe,
+    overrides: Overrides = None,
+    card: Annotated[
+        str | None, Option(help="3080ti, h100, cpu...; by default this machine's.")
+    ] = None,
+    gpus: Annotated[int, Option(min=1, help="The number of ranks.")] = 1,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Say what a run needs before starting it: tokens, memory and time."""
+    from launch.planning import plan_recipe
+
+    result = plan_recipe(config, overrides or [], card, gpus)
+    print(json.dumps(result.as_dict()) if as_json else result.report())
+
+
+@app.command()
+def pretrain(config: Recipe, overrides: Overrides = None, local_rank: LocalRank = 0) -> None:
+    """Train a model on text. Run it again to resume."""
+    from gpt.config import PretrainConfig
+    from launch.recipes import load_config
+
+    settings = load_config(PretrainConfig, config, overrides or [])
+    from gpt.train.pretrain import pretrain
+
+    pretrain(settings)
+
+
+@app.command()
+def sft(
+    config: Recipe,
+    overrides: Overrides = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only show the data.")] = False,
+    local_rank: LocalRank = 0,
+) -> None:
+    """Fine-tune an adapter or a whole model on examples. Run it again to resume."""
+    from adapters.config import SftConfig
+    from launch.recipes import load_config
+
+    settings = load_config(SftConfig, config, overrides or [])
+    from adapters import sft
+
+    if dry_run:
+        print(sft.dry_run(settings))
+    else:
+        sft.fine_tune(settings)
+
+
+@app.command("eval")
+def evaluate(
+    model: Model,
+    task: Annotated[str, Option(help="perplexity, qa, summarization, instruction or a plugin.")],
+    data: Annotated[str, Option(help="The text or examples to score on.")],
+    adapter: Adapter = None,
+    limit: Annotated[int | None, Option(min=1, help="Only so many examples or windows.")] = None,
+    dtype: Dtype = "auto",
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Score a model or an adapter."""
+    from launch.scoring import report, score
+
+    result = score(model, adapter, task, data, limit, dtype)
+    print(json.dumps(result.metrics) if as_json else report(result))
+
+
+@app.command()
+def generate(
+    model: Model,
+    prompt: str,
+    adapter: Adapter = None,
+    temperature: Annotated[float | None, Option(help="0 takes the likeliest token.")] = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    max_new_tokens: int | None = None,
+    seed: int | None = None,
+    dtype: Dtype = "auto",
+) -> None:
+    """Continue a text, or answer through an adapter. Sampling defaults to the task's."""
+    from adapters.assistant import Assistant
+
+    assistant = Assistant(model, dtype)
+    voice = assistant.load_voice(adapter)
+    sampling = voice.sampling_with(
+        temperature=temperature, top_k=top_k, top_p=top_p, max_new_tokens=max_new_tokens, seed=seed
+    )
+    generation = assistant.engine.submit(assistant.request(voice, voice.parse(prompt), sampling))
+    while assistant.engine.busy:
+        shown = len(generation.text)
+        assistant.engine.step()
+        print(generation.text[shown:], end="", flush=True)
+    print()
+
+
+@app.command()
+def serve(
+    model: Model,
+    adapters: Annotated[Path | None, Option(help="A folder with a sub-folder for each.")] = None,
+    host: Annotated[str, Option(help="Any but loopback needs GRAFT_KEY set.")] = "127.0.0.1",
+    port: Port = 7860,
+    dtype: Dtype = "auto",
+) -> None:
+    """Serve a model and its adapters on one page."""
+    from serve.server import serve
+
+    serve(model, adapters, host, port, dtype)
+
+
+@adapters_app.command("list")
+def list_adapters(folder: Path) -> None:
+    """Show the adapters in a folder."""
+    from adapters.store import adapter_folders, open_adapter
+
+    for adapter in map(open_adapter, adapter_folders(folder)):
+        manifest = adapter.manifest
+        scores = "".join(f"  {name} {value:.3f}" for name, value in manifest.scores.items())
+        print(
+            f"{adapter.name:20} {manifest.task:14} rank {adapter.rank}  on {manifest.base_name}{scores}"
+        )
+
+
+@adapters_app.command()
+def inspect(adapter: str) -> None:
+    """Print an adapter's manifest and LoRA settings."""
+    from dataclasses import asdict
+
+    from adapters.store import open_adapter
+
+    stored = open_adapter(adapter)
+    lora = {key: value for key, value in stored.peft_config.items() if value}
+    print(json.dumps(asdict(stored.manifest) | {"peft": lora}, indent=2))
+
+
+def main(arguments: list[str] | None = None) -> None:
+    with exiting_cleanly():
+        app(arguments, prog_name="graft")

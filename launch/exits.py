@@ -1,0 +1,42 @@
+"""Ending a command with one line, on one rank, instead of a traceback on each."""
+
+import os
+import re
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+from gpt.errors import GraftError, Interrupted
+
+# gloo reports a dead peer as a plain RuntimeError.
+LOST_PEER = re.compile(
+    "Connection (closed|reset) by peer|Broken pipe|Read error|remote process exit"
+)
+FOLLOWER_DELAY_SECONDS = 5
+
+
+def _fail(message: str) -> NoReturn:
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        # Usually every rank has the same error. The first prints it, and the launcher then ends
+        # this one; had this one left first, the launcher might have ended the first unheard.
+        time.sleep(FOLLOWER_DELAY_SECONDS)
+    print("error:", " ".join(message.split()), file=sys.stderr, flush=True)
+    sys.exit(1)
+
+
+@contextmanager
+def exiting_cleanly() -> Iterator[None]:
+    try:
+        yield
+    except Interrupted as interruption:
+        sys.exit(128 + interruption.signal_number)
+    except GraftError as error:
+        _fail(str(error))
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except RuntimeError as error:
+        if not LOST_PEER.search(str(error)):
+            raise
+        _fail("another rank has died; run the same command to resume from the last checkpoint")
