@@ -1,4 +1,4 @@
-# The toy adapters of `graft demo`, which sets task, run.dir, data.path and model.base.
+# The toy adapters of `graft demo`, which sets the task, the folders and the length.
 lora:
   rank: 16
 optimizer:
@@ -6,10 +6,9 @@ optimizer:
   lr: 0.01
   momentum: 0.9
 train:
-  max_steps: 250
   batch_tokens: 1024
   log_every: 50
-  eval_every: 250
+  eval_every: 200
   sample_tokens: 24
 zero:
   stage: 0

@@ -17,6 +17,7 @@ from launch.recipes import load_config
 from launch.toy_data import python_documents, toy_records
 
 METRICS = {"instruction": "rouge_l", "summarization": "rouge_l", "qa": "exact_match"}
+STEPS = {"instruction": 200, "summarization": 250, "qa": 600}
 RECORDS, SCORED = 3000, 48
 NOTE = (
     "A toy: a tiny character model that knows three made-up tasks and nothing else. Try "
@@ -55,6 +56,7 @@ def train_demo(folder: Path, overrides: Iterable[str] = ()) -> dict[str, tuple[f
         run, task = folder / "adapters" / name, load_task(name)
         data = _write_records(folder / "data" / f"{name}.jsonl", toy_records(name, RECORDS))
         keys = [f"task={name}", f"run.dir={run}", f"data.path={data}", f"model.base={base}"]
+        keys.append(f"train.max_steps={STEPS[name]}")
         fine_tune(load_config(SftConfig, "demo-adapter", keys + overrides))
         held_out = list(read_entries(task, [str(run / TEST_FILE)]))
         before, after = (

@@ -72,7 +72,7 @@ def deepspeed_json(config: RunConfig, execution: Execution, groups: list[Group])
     return settings
 
 
-def _import_deepspeed(device: torch.device) -> Any:
+def import_deepspeed(device: torch.device) -> Any:
     os.environ.setdefault("DS_ACCELERATOR", device.type)
     logging.disable(logging.WARNING)  # it logs while it is being imported
     try:
@@ -89,10 +89,13 @@ class TrainingEngine:
         self, model: GPT, groups: list[Group], config: RunConfig, execution: Execution, world: World
     ) -> None:
         self.model, self.world = model, world
-        deepspeed = _import_deepspeed(world.device)
+        deepspeed = import_deepspeed(world.device)
         stage = config.zero.stage
-        if stage == 3:  # one gather a block instead of one a layer
-            deepspeed.utils.set_z3_leaf_modules(model, [Block])
+        if stage == 3:
+            deepspeed.utils.set_z3_leaf_modules(model, [Block])  # one gather a block, not a layer
+            # A block is released once its input has a gradient. Behind a frozen embedding there
+            # would be none to wait for, and the first block would go before its backward pass.
+            model.model.embed_tokens.register_forward_hook(lambda _, __, x: x.requires_grad_())
         parameters = dict(model.named_parameters())
         exact = {name: parameters[name].detach() for group in groups for name in group.names}
         self.optimizer = ShardedOptimizer(groups, parameters)

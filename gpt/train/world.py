@@ -2,6 +2,8 @@
 
 import atexit
 import os
+import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -79,12 +81,12 @@ class World:
 def join_world() -> World:
     """Join the group that torchrun or deepspeed set up, or form a group of one."""
     device = default_device()
-    launched = "RANK" in os.environ and "MASTER_ADDR" in os.environ
+    launched = "MASTER_ADDR" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
     if not launched:  # without these DeepSpeed looks for MPI
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
-    if int(os.environ["WORLD_SIZE"]) == 1 or os.environ["MASTER_ADDR"].startswith("127."):
-        if os.path.exists("/sys/class/net/lo"):  # one machine has no need to listen to others
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    on_one_machine = not launched or os.environ["MASTER_ADDR"].startswith(("127.", "localhost"))
+    if on_one_machine and sys.platform == "linux":  # no need to listen to any other
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if device.type == "cuda":
         index = int(os.environ["LOCAL_RANK"])
         if index >= torch.cuda.device_count():
@@ -95,6 +97,8 @@ def join_world() -> World:
         neighbours := int(os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("LOCAL_SIZE", 1)))
     ) > 1:
         torch.set_num_threads(max(1, (os.cpu_count() or 1) // neighbours))
+    # torch 2.13 renamed collectives that DeepSpeed calls, and that 2.11 has no other name for.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     backend = "nccl" if device.type == "cuda" else "gloo"
     if launched:
         dist.init_process_group(backend)

@@ -1,0 +1,138 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpt.errors import GraftError
+from gpt.model import loss
+from gpt.model.attention import PackedAttention
+from gpt.model.positions import sinusoids
+from gpt.model.shape import PRESETS, Shape
+from gpt.model.store import open_model
+from gpt.model.transformer import GPT, count_parameters, empty_model
+from tests.helpers import random_model, save_model
+
+SWITCHES = [
+    {},
+    {"kv_heads": 2, "tied_head": False, "head_size": 6},
+    {"positions": "learned", "norm": "layer", "ffn": "gelu", "bias": True, "qkv_bias": True},
+    {"positions": "sinusoidal", "ffn": "relu", "qk_norm": False},
+]
+
+
+def relative_error(ours, theirs):
+    return ((ours - theirs).abs().max() / theirs.abs().max()).item()
+
+
+@pytest.mark.parametrize(
+    ("preset", "count"),
+    [
+        ("gpt2-124m", 124_439_808),
+        ("classic-164m", 163_795_968),
+        ("124m", pytest.approx(124e6, rel=0.01)),
+        ("164m", pytest.approx(164e6, rel=0.01)),
+        ("500m", pytest.approx(500e6, rel=0.01)),
+    ],
+)
+def test_presets_have_their_size(preset, count):
+    assert count_parameters(empty_model(Shape(**PRESETS[preset]))) == count
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
+@torch.no_grad()
+def test_logits_match_transformers_on_published_weights(name):
+    stored = open_model(name)
+    text = "Grafting joins two plants,  so that 1,234 of them grow as one 🌱.\n\n" * 3
+    ids = stored.tokenizer.encode(text)
+    assert ids == transformers.AutoTokenizer.from_pretrained(stored.folder).encode(text)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(stored.folder, dtype="float32")
+    tokens = torch.tensor([ids])
+    error = relative_error(stored.load()(tokens), reference(tokens).logits)
+    print(f"{name}: relative error {error:.1e}")
+    assert error < 1e-4
+
+
+LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0}
+LLAMA3_ROPE |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
+        ("qwen2", {}),
+        ("mistral", {}),
+        ("llama", {"rope_parameters": LLAMA3_ROPE}),
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+    ],
+)
+@torch.no_grad()
+def test_logits_match_transformers_in_each_family(tmp_path, family, options):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 90}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.AutoConfig.for_model(family, **sizes, **heads, **options)
+    torch.manual_seed(0)
+    reference = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for parameter in reference.parameters():
+        parameter.normal_(0, 0.4)
+    reference.save_pretrained(tmp_path, max_shard_size="30KB")
+    tokens = torch.randint(90, (2, 50))
+    assert relative_error(open_model(tmp_path).load()(tokens), reference(tokens).logits) < 1e-5
+
+
+def test_what_cannot_be_loaded_is_refused(tmp_path):
+    transformers.BertConfig().save_pretrained(tmp_path)
+    with pytest.raises(GraftError, match="cannot load a bert model"):
+        open_model(tmp_path)
+    transformers.GPT2Config().save_pretrained(tmp_path)
+    (tmp_path / "pytorch_model.bin").write_bytes(b"a pickle")
+    with pytest.raises(GraftError, match="pickles are never loaded"):
+        open_model(tmp_path).load()
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    folder = save_model(random_model(), tmp_path / "model")
+    (folder / "graft-model.json").write_text('{"format_version": 99}')
+    with pytest.raises(GraftError, match="upgrade Graft"):
+        open_model(folder)
+
+
+@pytest.mark.parametrize("switches", SWITCHES)
+@given(lengths=st.lists(st.integers(1, 12), min_size=1, max_size=6))
+@torch.no_grad()
+def test_packed_examples_do_not_see_each_other(switches, lengths):
+    model, packing = random_model(layers=1, **switches), PackedAttention.of(lengths)
+    tokens = torch.randint(90, (1, sum(lengths)))
+    alone = torch.cat([model(part) for part in tokens.split(lengths, dim=1)], dim=1)
+    packed = model(tokens, positions=packing.positions, attend=packing)
+    torch.testing.assert_close(packed, alone, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("switches", SWITCHES)
+def test_chunked_loss_has_the_value_and_gradients_of_cross_entropy(monkeypatch, switches, recompute):
+    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 128 * 7)
+    model = random_model(**switches).train()
+    tokens, targets = torch.randint(90, (2, 3, 20))
+    plain = F.cross_entropy(model(tokens).flatten(0, 1), targets.flatten())
+    expected = torch.autograd.grad(plain, list(model.parameters()))
+    model.model.recompute_activations = recompute
+    chunked = model(tokens, targets) / targets.numel()
+    torch.testing.assert_close(chunked, plain)
+    torch.testing.assert_close(torch.autograd.grad(chunked, list(model.parameters())), expected)
+
+
+def test_sinusoids_follow_the_paper():
+    angle = 5 / 10_000 ** (2 / 8)
+    assert sinusoids(torch.tensor(5), 8)[2:4].tolist() == pytest.approx([math.sin(angle), math.cos(angle)])
+
+
+def test_a_new_model_starts_as_the_identity_with_a_uniform_guess():
+    model = GPT(Shape(layers=2, width=32, vocab_size=100, tied_head=False)).initialise()
+    tokens = torch.randint(100, (2, 9))
+    assert model(tokens, tokens).item() / 18 == pytest.approx(math.log(128))
+    assert not model.model.layers[1].mlp.down_proj.weight.any()

@@ -1,0 +1,101 @@
+"""Small models, small runs, and real processes to run them in."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from adapters.config import SftConfig
+from adapters.sft import fine_tune
+from gpt.config import PretrainConfig
+from gpt.model.shape import Shape
+from gpt.model.store import WEIGHTS_FILE, describe_model
+from gpt.model.transformer import GPT
+from gpt.tokenizer import CharTokenizer
+from gpt.train.monitor import read_metrics
+from gpt.train.pretrain import pretrain
+from launch.recipes import load_config
+
+ROOT = Path(__file__).parent.parent
+BIN = Path(sys.executable).parent
+GRAFT = str(BIN / "graft")
+PRETRAIN_RECIPE = str(ROOT / "tests" / "tiny-pretrain.yaml")
+SFT_RECIPE = str(ROOT / "tests" / "tiny-sft.yaml")
+ASCII = CharTokenizer.fit([])
+
+
+def real_data(name):
+    path = Path(os.environ.get("GRAFT_DATA", "/nonexistent"), name)
+    if not path.exists():
+        pytest.skip(f"GRAFT_DATA does not hold {name}")
+    return path
+
+
+def random_model(seed=0, **switches):
+    """Every weight is random and large, so that no part of the model can be wrong unnoticed."""
+    sizes = {"layers": 2, "width": 32, "heads": 4, "context": 128, "vocab_size": ASCII.vocab_size}
+    torch.manual_seed(seed)
+    model = GPT(Shape(**sizes | switches))
+    for name, parameter in model.named_parameters():
+        torch.nn.init.normal_(parameter, float("norm.weight" in name), 0.2)
+    return model.eval()
+
+
+def save_model(model, folder, tokenizer=ASCII):
+    folder.mkdir(parents=True)
+    describe_model(folder, model.shape, tokenizer)
+    save_file({name: p.detach() for name, p in model.named_parameters()}, folder / WEIGHTS_FILE)
+    return folder
+
+
+def write_jsonl(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def run_pretrain(folder, *keys):
+    pretrain(load_config(PretrainConfig, PRETRAIN_RECIPE, [f"run.dir={folder}", *keys]))
+    return folder
+
+
+def run_sft(folder, *keys):
+    fine_tune(load_config(SftConfig, SFT_RECIPE, [f"run.dir={folder}", *keys]))
+    return folder
+
+
+def curve(run):
+    return [row[key] for row in read_metrics(run) for key in ("loss", "val_loss") if key in row]
+
+
+def last_tensors(run):
+    """Weights and optimizer state of the newest checkpoint."""
+    files = max((run / "checkpoints").glob("step-*")).glob("*.safetensors")
+    return {name: value.clone() for file in files for name, value in load_file(file).items()}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def torchrun(ranks=2):
+    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return [BIN / "torchrun", f"--nproc-per-node={ranks}", *address]
+
+
+def deepspeed(ranks=2):
+    return [BIN / "deepspeed", f"--num_gpus={ranks}", f"--master_port={free_port()}"]
+
+
+def execute(*command, check=True, **options):
+    result = subprocess.run(
+        list(map(str, command)), cwd=ROOT, capture_output=True, text=True, timeout=900, **options
+    )
+    assert not (check and result.returncode), result.stdout + result.stderr
+    return result
