@@ -22,7 +22,7 @@ class ExamplesConfig(Section):
     """Use only the first so many usable examples, counted before the split."""
     split: tuple[PositiveFloat, PositiveFloat, NonNegativeFloat] = (0.85, 0.05, 0.10)
     """The shares of training, validation and test."""
-    max_length: int = Field(1024, ge=8)
+    max_length: int = Field(default=1024, ge=8)
     """The most tokens in an example, if the base's context allows as many."""
 
     @model_validator(mode="after")
@@ -55,7 +55,7 @@ class SftConfig(RunConfig):
     @model_validator(mode="before")
     @classmethod
     def _fine_tuning_defaults(cls, keys: Any) -> Any:
-        """Small batches and AdamW; an adapter needs ten times the rate of the weights themselves."""
+        """Small batches and AdamW. An adapter needs ten times the rate of full fine-tuning."""
         defaults: dict[str, dict[str, Any]] = {
             "model": {},
             "train": {"batch_tokens": 2048, "eval_every": 100, "checkpoint_every": 100},

@@ -27,7 +27,7 @@ class Fitter:
         return len(self.template.encode(messages, self.tokenizer)[0])
 
     def prompt(self, example: Example, room: int, around: str = "") -> list[Message] | None:
-        """The prompt in at most `room` tokens, keeping the part of the passage with `around` in it."""
+        """The prompt in at most `room` tokens, with its passage cut to the part near `around`."""
         messages = list(example.prompt)
         while self._length(messages) > room:
             turns = [index for index, message in enumerate(messages) if message.role == "user"]

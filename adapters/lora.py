@@ -13,7 +13,7 @@ PREFIX = "base_model.model."
 
 
 def block_linears(model: GPT) -> dict[str, nn.Linear]:
-    """What an adapter attaches to. peft's `all-linear` would take a tied head too, and corrupt it."""
+    """What an adapter attaches to. peft's `all-linear` would take the head, which may be tied."""
     modules = model.model.layers.named_modules(prefix="model.layers")
     return {name: module for name, module in modules if isinstance(module, nn.Linear)}
 

@@ -31,6 +31,6 @@ def read_manifest(folder: Path) -> Manifest | None:
         return None
     content = read_versioned(path, FORMAT_VERSION)
     try:
-        return Manifest(**content | {"template": ChatTemplate(**content["template"])})
+        return Manifest(template=ChatTemplate(**content.pop("template")), **content)
     except (KeyError, TypeError) as error:
         raise DamagedFileError(f"{path} is damaged: {error}") from None

@@ -1,7 +1,7 @@
 """LoRA for decoding, with its own adapter for each row of a batch.
 
-peft switches adapters by changing the model, which is neither thread-safe nor per row. Here the base
-never changes: each row's update is added to the output of each linear layer.
+peft switches adapters by changing the model, which is neither thread-safe nor per row. Here the
+base never changes: each row's update is added to the output of each linear layer.
 """
 
 from collections import defaultdict

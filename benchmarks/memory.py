@@ -29,7 +29,7 @@ CASES = {
 
 
 def planned_and_measured(recipe: str, overrides: list[str]) -> tuple[int, int]:
-    """Bytes by the plan, and by the allocator's own record over two steps, evaluation and saving."""
+    """Bytes by the plan, and by the allocator's record of two steps, evaluation and saving."""
     overrides = ["train.max_steps=2", "train.eval_tokens=256", "train.sample_tokens=2", *overrides]
     planned = plan_recipe(recipe, overrides, "cpu", 1).peak_bytes
     gc.collect()

@@ -25,12 +25,21 @@ def main() -> None:
     corpus, runs = data("wikipedia"), {}
     with tempfile.TemporaryDirectory() as folder:
         for copies in (1, 10):
-            runs[copies] = timed(GRAFT, "prepare", *[corpus] * copies, "--out", f"{folder}/{copies}")
+            runs[copies] = timed(
+                GRAFT, "prepare", *[corpus] * copies, "--out", f"{folder}/{copies}"
+            )
     bare = bare_tiktoken_seconds(corpus)  # last, since a child's peak memory starts from ours
     rows = [{"run": "bare tiktoken, 1 copy", "seconds": bare}]
     for copies, run in runs.items():
         share = bare * copies / run.seconds
-        rows.append({"run": f"graft prepare, {copies}x", "seconds": run.seconds, "peak MiB": run.peak_mib, "speed / tiktoken": share})
+        rows.append(
+            {
+                "run": f"graft prepare, {copies}x",
+                "seconds": run.seconds,
+                "peak MiB": run.peak_mib,
+                "speed / tiktoken": share,
+            }
+        )
     report("prepare", rows)
 
 

@@ -8,6 +8,7 @@ model:
   layers: 4
   width: 128
   context: 128
+  tied_head: false  # as in the 164m preset; it learns much faster than a tied one
 train:
   batch_tokens: 2048
   max_steps: 500

@@ -39,9 +39,9 @@ class RunSection(Section):
 
 class ModelConfig(Shape):
     preset: str | None = None
-    """A named shape that the other keys change: 124m, 164m, 500m, gpt2-124m, classic-164m, character."""
+    """The shape to start from: 124m, 164m, 500m, gpt2-124m, classic-164m or character."""
     base: str | None = None
-    """A run folder, model folder or Hugging Face id to start from. Its shape replaces these keys."""
+    """A run folder, model folder or Hugging Face id whose shape and weights to go on from."""
 
     @model_validator(mode="before")
     @classmethod
@@ -53,7 +53,9 @@ class ModelConfig(Shape):
         return PRESETS[preset] | keys
 
     def shape(self, vocab_size: int) -> Shape:
-        return Shape(**self.model_dump(exclude={"preset", "base"}) | {"vocab_size": vocab_size})
+        return Shape(
+            **self.model_dump(exclude={"preset", "base", "vocab_size"}), vocab_size=vocab_size
+        )
 
 
 class CorpusConfig(Section):
@@ -65,7 +67,7 @@ class CorpusConfig(Section):
     """`gpt2`, `char` or a Hugging Face id; by default the base's, the shards' or `gpt2`."""
     column: str | None = None
     """The column with the text, if it has an unusual name."""
-    val_fraction: float = Field(0.01, gt=0, le=0.5)
+    val_fraction: float = Field(default=0.01, gt=0, le=0.5)
     """The share of raw text that is held out."""
     max_tokens: PositiveInt | None = None
     """Read no more than this many tokens."""
@@ -94,6 +96,8 @@ class TrainConfig(Section):
     """Use `torch.compile`; `auto` does where the run is long enough to repay it."""
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass: far less memory for a third more work."""
+    sampled_softmax: bool = True
+    """Let a tiny model pretrain on samples of a large vocabulary; `loss` is then an estimate."""
     log_every: PositiveInt = 10
     """Steps between rows of metrics."""
     eval_every: PositiveInt = 500
@@ -104,7 +108,7 @@ class TrainConfig(Section):
     """Stop after this many evaluations in a row without a new best."""
     checkpoint_every: PositiveInt = 500
     """Steps between checkpoints. Each new best and the last step are saved too."""
-    keep_checkpoints: int = Field(2, ge=2)
+    keep_checkpoints: int = Field(default=2, ge=2)
     """How many of the newest checkpoints stay, beside the best."""
     sample_prompts: list[str] = [""]
     """What the model continues at each evaluation of pretraining."""
@@ -116,7 +120,7 @@ class OptimizerConfig(Section):
     name: Literal["muon", "adamw", "galore"] = "muon"
     """The rule for the blocks' matrices. Everything else uses AdamW."""
     lr: PositiveFloat | None = None
-    """Peak rate of the blocks' matrices: by default 0.02 (Muon), 6e-4 (AdamW) or 2.5e-3 (GaLore)."""
+    """Peak rate of block matrices: by default 0.02 (Muon), 6e-4 (AdamW) or 2.5e-3 (GaLore)."""
     embedding_lr: PositiveFloat | None = None
     """Peak rate of the embeddings; by default it follows from the shape and `lr`."""
     head_lr: PositiveFloat | None = None
@@ -142,14 +146,14 @@ class ScheduleConfig(Section):
     """After warm-up: hold and then decay linearly, or follow a cosine."""
     warmup_steps: NonNegativeInt = 20
     """Steps over which the rate rises to its peak."""
-    decay_fraction: float = Field(0.7, gt=0, le=1)
+    decay_fraction: float = Field(default=0.7, gt=0, le=1)
     """The share of the run over which `hold` decays."""
-    final_fraction: float = Field(0.0, ge=0, le=1)
+    final_fraction: float = Field(default=0.0, ge=0, le=1)
     """The last rate as a share of the peak."""
 
 
 class ZeroConfig(Section):
-    stage: int = Field(1, ge=0, le=3)
+    stage: int = Field(default=1, ge=0, le=3)
     """What ranks share out: 1 optimizer state, 2 also gradients, 3 also weights."""
     offload_optimizer: bool = False
     """Keep master weights and optimizer state in host memory (stages 1 to 3)."""

@@ -178,7 +178,8 @@ def list_adapters(folder: Path) -> None:
         manifest = adapter.manifest
         scores = "".join(f"  {name} {value:.3f}" for name, value in manifest.scores.items())
         print(
-            f"{adapter.name:20} {manifest.task:14} rank {adapter.rank}  on {manifest.base_name}{scores}"
+            f"{adapter.name:20} {manifest.task:14} rank {adapter.rank}  "
+            f"on {manifest.base_name}{scores}"
         )
 
 

@@ -27,7 +27,7 @@ class _Loader(yaml.SafeLoader):
 
 # Numbers and dates stay as they were typed; the config knows which keys take numbers.
 for _tag in ("int", "float", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_scalar)
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
 
 
 def shipped_recipes() -> list[str]:

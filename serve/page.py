@@ -12,6 +12,7 @@ import gradio as gr
 from adapters.assistant import BASE, Assistant
 from adapters.template import Message
 from gpt.errors import GraftError
+from gpt.generate.engine import Generation
 from serve.worker import Worker
 
 MAX_NEW_TOKENS = 2048
@@ -40,13 +41,21 @@ def _as_chat(turns: list[Turn]) -> list[dict[str, str]]:
     ]
 
 
+def _status(name: str, generation: Generation, seconds: float) -> str:
+    count = len(generation.tokens)
+    parts = [html.escape(name), f"{count} tokens", f"{count / seconds:.0f} tokens/s"]
+    if generation.finish_reason:
+        parts.append("finished" if generation.finish_reason == "stop" else "out of tokens")
+    return " · ".join(parts)
+
+
 class Page:
     def __init__(self, assistant: Assistant, worker: Worker) -> None:
         self.assistant, self.worker = assistant, worker
         self.box_count = max(len(voice.inputs) for voice in assistant.voices.values())
 
     def _controls(self, name: str) -> list[dict[str, Any]]:
-        """The settings and boxes for a voice. Boxes fill from the last, so the main one stays put."""
+        """A voice's settings and boxes. Boxes fill from the last, so the main one stays put."""
         voice = self.assistant.voices[name]
         sampling = voice.sampling
         settings = (sampling.temperature, sampling.top_k, sampling.top_p, sampling.max_new_tokens)
@@ -67,7 +76,7 @@ class Page:
         max_new_tokens: int,
         *texts: str,
     ) -> Iterator[tuple[Any, ...]]:
-        """Everything about a request is in these arguments, so visitors cannot affect each other."""
+        """All of a request is in these arguments, so visitors cannot affect each other."""
         if name not in self.assistant.voices:
             raise gr.Error("Pick an adapter first.", print_exception=False)
         voice = self.assistant.voices[name]
@@ -92,12 +101,9 @@ class Page:
             request = self.assistant.request(voice, inputs, sampling, history)
             with closing(self.worker.stream(request)) as stream:
                 for generation in stream:
-                    turn.answer, count = generation.text, len(generation.tokens)
-                    status = f"{name} · {count} tokens · {count / (time.perf_counter() - started):.0f} tokens/s"
-                    status += {"stop": " · finished", "length": " · out of tokens"}.get(
-                        generation.finish_reason or "", ""
-                    )
-                    yield turns, _as_chat(turns), html.escape(status), main_box
+                    turn.answer = generation.text
+                    status = _status(name, generation, time.perf_counter() - started)
+                    yield turns, _as_chat(turns), status, main_box
                     main_box = gr.skip()  # the visitor may be typing the next message
         except GraftError as error:
             raise gr.Error(html.escape(str(error)), print_exception=False) from None

@@ -5,7 +5,7 @@ from hypothesis import settings
 
 from launch.cli import main
 from launch.toy_data import python_documents, toy_records
-from tests.helpers import random_model, save_model, write_jsonl
+from tests.helpers import GRAFT, execute, random_model, save_model, write_jsonl
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
@@ -26,7 +26,9 @@ def corpus(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def base(tmp_path_factory):
-    return save_model(random_model(kv_heads=2, bias=True), tmp_path_factory.mktemp("base") / "model")
+    return save_model(
+        random_model(kv_heads=2, bias=True), tmp_path_factory.mktemp("base") / "model"
+    )
 
 
 @pytest.fixture(scope="session")
@@ -46,3 +48,13 @@ def graft(capsys):
         return ended.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def demo(tmp_path_factory):
+    """The folder and the output of a whole `graft demo`, made with the hub out of reach."""
+    folder = tmp_path_factory.mktemp("demo")
+    empty_hub = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(folder / "hub")}
+    return folder, execute(
+        GRAFT, "demo", "--no-serve", "--dir", folder, env=os.environ | empty_hub
+    ).stdout

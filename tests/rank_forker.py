@@ -25,6 +25,8 @@ for line in sys.stdin:
         pids.append(os.fork())
         if pids[-1] == 0:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            os.environ.update(meeting, RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+            os.environ.update(
+                meeting, RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2"
+            )
             main(line.rstrip("\n").split("\t"))
     print(*pids, file=output, flush=True)

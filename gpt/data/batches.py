@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from gpt.data.shards import Ids
 from gpt.model.attention import PackedAttention, fused_attention
+from gpt.model.loss import Shortlist
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,13 @@ class Batch:
     targets: Tensor
     keep: Tensor | None = None
     packing: PackedAttention | None = None
+    shortlist: Shortlist | None = None
 
     def map(self, move: Callable[[Tensor], Tensor]) -> "Batch":
         keep = None if self.keep is None else move(self.keep)
         packing = self.packing and self.packing.map(move)
-        return Batch(move(self.tokens), move(self.targets), keep, packing)
+        shortlist = Shortlist(*map(move, self.shortlist)) if self.shortlist else None
+        return Batch(move(self.tokens), move(self.targets), keep, packing, shortlist)
 
     def loss(self, model: nn.Module, device: torch.device) -> Tensor:
         """The sum, not the mean: only sums add up the same however a batch is cut."""
@@ -66,6 +69,7 @@ class Batch:
             positions=batch.packing.positions if batch.packing else None,
             attend=batch.packing or fused_attention,
             keep=batch.keep,
+            shortlist=batch.shortlist,
         )
         return loss
 

@@ -122,7 +122,7 @@ class Manifest:
         for source in content["sources"]:
             for split in ("train", "val"):
                 source[split] = [Shard(**shard) for shard in source[split]]
-        return cls(**content | {"sources": [SourceEntry(**entry) for entry in content["sources"]]})
+        return cls(sources=[SourceEntry(**entry) for entry in content.pop("sources")], **content)
 
 
 def is_prepared(folder: Path) -> bool:

@@ -25,7 +25,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-COMPRESSIONS: dict[str, Callable[[Path, str], Any]] = {
+COMPRESSIONS: dict[str, Callable[..., Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
@@ -91,7 +91,7 @@ def find_parts(source: str, formats: set[str] = RECORD_FORMATS | TEXT_FORMATS) -
 
 
 def signature(source: str) -> Any:
-    """Changes when local files do. Remote data counts as fixed, so that resuming needs no network."""
+    """Changes when local files do. Remote data counts as fixed, so resuming needs no network."""
     if is_remote(source):
         return source
     return [part.signature() for part in find_parts(source) if isinstance(part, File)]

@@ -5,15 +5,25 @@ is the last thing computed, so each chunk's gradient can be taken at once and it
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 # Logits in a chunk. A CPU is fastest on blocks that its allocator reuses; a GPU wants large ones.
 CHUNK_LOGITS = {"cpu": 2**23 - 2**16, "cuda": 2**27}
 
 Score = Callable[[Tensor, Tensor, bool], tuple[Tensor, Tensor | None]]
+
+
+class Shortlist(NamedTuple):
+    """The part of the vocabulary that a sampled softmax runs over."""
+
+    tokens: Tensor
+    """In ascending order, and including every target."""
+    offsets: Tensor
+    """Added to each one's logit: the log of the number of tokens that it stands for."""
 
 
 def chunk_rows(vocabulary: int, device_type: str) -> int:
@@ -36,7 +46,13 @@ def score_logits(logits: Tensor, targets: Tensor, with_slope: bool) -> tuple[Ten
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, score: Score, learning: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        offsets: Tensor | None,
+        targets: Tensor,
+        score: Score,
+        learning: bool,
     ) -> Tensor:
         loss = hidden.new_zeros((), dtype=torch.float32)
         hidden_grad = torch.empty_like(hidden) if learning else None
@@ -46,7 +62,9 @@ class _HeadLoss(torch.autograd.Function):
         rows = chunk_rows(len(weight), hidden.device.type)
         for start in range(0, len(hidden), rows):
             part = slice(start, start + rows)
-            chunk_loss, slope = score(hidden[part] @ weight.T, targets[part], learning)
+            chunk_loss, slope = score(
+                F.linear(hidden[part], weight, offsets), targets[part], learning
+            )
             loss += chunk_loss
             if slope is None or hidden_grad is None:
                 continue
@@ -64,12 +82,15 @@ class _HeadLoss(torch.autograd.Function):
         (hidden_grad, weight_grad), ctx.grads = ctx.grads, None
         if weight_grad is not None:
             weight_grad = weight_grad.mul_(scale).to(hidden_grad.dtype)
-        return hidden_grad.mul_(scale), weight_grad, None, None, None
+        return hidden_grad.mul_(scale), weight_grad, None, None, None, None
 
 
 def head_loss(
-    hidden: Tensor, weight: Tensor, targets: Tensor, score: Score = score_logits
+    hidden: Tensor, weight: Tensor, targets: Tensor, shortlist: Shortlist | None, score: Score
 ) -> Tensor:
     """`cross_entropy(hidden @ weight.T, targets, reduction="sum")` for (tokens, width) `hidden`."""
-    loss: Tensor = _HeadLoss.apply(hidden, weight, targets, score, torch.is_grad_enabled())
-    return loss
+    offsets = None
+    if shortlist is not None:
+        weight, offsets = weight.index_select(0, shortlist.tokens), shortlist.offsets.to(weight)
+        targets = torch.searchsorted(shortlist.tokens, targets)
+    return _HeadLoss.apply(hidden, weight, offsets, targets, score, torch.is_grad_enabled())

@@ -31,7 +31,7 @@ class Shape(Section):
     """By default width / heads."""
     ffn_width: PositiveInt | None = None
     """Inner size of the feed-forward; by default 8/3 of width for SwiGLU and 4 times otherwise."""
-    context: int = Field(1024, ge=2)
+    context: int = Field(default=1024, ge=2)
     """Tokens that the model sees at once."""
     vocab_size: PositiveInt = 50257
     """Set from the tokenizer."""
@@ -57,7 +57,7 @@ class Shape(Section):
     """Biases on the other projections of a block."""
     tied_head: bool = True
     """Use the embedding as the output layer too."""
-    dropout: float = Field(0.0, ge=0, lt=1)
+    dropout: float = Field(default=0.0, ge=0, lt=1)
     """Dropout on embeddings, attention weights and each block's outputs."""
     init: Literal["identity", "gpt2"] = "identity"
     """`identity` starts every block as a no-op; `gpt2` draws all weights from N(0, 0.02)."""

@@ -4,7 +4,7 @@ Modules carry Hugging Face's names, so its weights are ours and our adapters are
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -13,11 +13,15 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from gpt.model.attention import Attend, fused_attention
-from gpt.model.loss import Score, head_loss, score_logits
+from gpt.model.loss import Score, Shortlist, head_loss, score_logits
 from gpt.model.positions import Rotation, rotate, rotation_at, sinusoids
 from gpt.model.shape import Shape
 
-ACTIVATIONS = {"swiglu": F.silu, "gelu": partial(F.gelu, approximate="tanh"), "relu": F.relu}
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "swiglu": F.silu,
+    "gelu": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
 
 
 def make_norm(shape: Shape, size: int) -> nn.Module:
@@ -122,10 +126,14 @@ class Head(nn.Linear):
         super().__init__(shape.width, shape.embedding_rows, bias=False)
         self.score: Score = score_logits
 
-    def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
+    def forward(
+        self, hidden: Tensor, targets: Tensor | None = None, shortlist: Shortlist | None = None
+    ) -> Tensor:
         if targets is None:
             return F.linear(hidden, self.weight)
-        return head_loss(hidden.flatten(0, -2), self.weight, targets.flatten(), self.score)
+        return head_loss(
+            hidden.flatten(0, -2), self.weight, targets.flatten(), shortlist, self.score
+        )
 
 
 class GPT(nn.Module):
@@ -144,11 +152,12 @@ class GPT(nn.Module):
         positions: Tensor | None = None,
         attend: Attend | Sequence[Attend] = fused_attention,
         keep: Tensor | None = None,
+        shortlist: Shortlist | None = None,
     ) -> Tensor:
         """Logits for (batch, time) `tokens` or, given `targets`, their summed cross-entropy.
 
         `attend` is one rule for all layers or one for each. `keep` picks, from the flattened
-        tokens, the only ones whose prediction is wanted.
+        tokens, the only ones whose prediction is wanted. A `shortlist` makes the loss an estimate.
         """
         if positions is None:
             positions = torch.arange(tokens.size(1), device=tokens.device)[None]
@@ -156,7 +165,7 @@ class GPT(nn.Module):
         hidden = self.model(tokens, positions, attends)
         if keep is not None:
             hidden = hidden.flatten(0, 1).index_select(0, keep)
-        return self.lm_head(hidden, targets)
+        return self.lm_head(hidden, targets, shortlist)
 
     def tie_head(self) -> None:
         if self.shape.tied_head:

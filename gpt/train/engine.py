@@ -143,7 +143,7 @@ class TrainingEngine:
 
     @torch.no_grad()
     def export_tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """Whole fp32 weights and optimizer state, on the leader's host. Every rank must call this."""
+        """Whole fp32 weights and optimizer state, on the leader's host. All ranks must call it."""
         weights: dict[str, Tensor] = {}
         state: dict[str, Tensor] = {}
 

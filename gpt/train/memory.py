@@ -81,7 +81,7 @@ class Footprint:
         return max(shape.numel() for group in self.groups for shape in group.shapes)
 
     def _lasting(self) -> Parts:
-        weights = count_parameters(self.model) * self._bytes * 1.0
+        weights: float = count_parameters(self.model) * self._bytes
         if self._stage == 3:
             on_host = self.config.zero.offload_parameters and self.device_type != "cpu"
             weights = 0 if on_host else weights / self.ranks
@@ -142,15 +142,16 @@ class Footprint:
         loss = logits * (FP32 + 2 * self._bytes * halves) + tokens * 2 * stream
         loss += head.requires_grad * head.numel() * (FP32 + self._bytes * halves)
         # Going back through a block takes a few gradients of its widest layer.
-        undoing = tokens * 3 * shape.inner_width * self._bytes
+        undoing: float = tokens * 3 * shape.inner_width * self._bytes
         if self.config.train.activation_checkpointing:
-            kept, undoing = shape.layers * stream, undoing + tokens * block
-        else:
-            kept = shape.layers * block
+            block, undoing = stream, undoing + tokens * block
         return {
             "gradients": self._gradients(first_pass=self.execution.passes == 1),
-            "activations": tokens * (kept + stream + shape.width * FP32),
-            "working space": max(loss, undoing) + self._buffers() * (self._stage >= 2),
+            "activations": tokens * (shape.layers * block + stream + shape.width * FP32),
+            "working space": max(
+                loss + self._buffers() * (self._stage == 3),
+                undoing + self._buffers() * (self._stage >= 2),
+            ),
         }
 
     def _end_of_backward(self) -> Parts:

@@ -80,9 +80,10 @@ class Monitor:
 
         execution = self.execution
         say(
-            f"{self.summary}; {self.job.steps:,} steps of {self.config.train.batch_tokens:,} tokens "
-            f"(accumulation {execution.passes}) on {self.world.size} x {self.world.device.type}, "
-            f"ZeRO-{self.config.zero.stage}, {str(execution.dtype).removeprefix('torch.')}"
+            f"{self.summary}; {self.job.steps:,} steps of {self.config.train.batch_tokens:,} "
+            f"tokens (accumulation {execution.passes}) on {self.world.size} x "
+            f"{self.world.device.type}, ZeRO-{self.config.zero.stage}, "
+            f"{str(execution.dtype).removeprefix('torch.')}"
         )
         if progress.step:
             say(f"resuming from step {progress.step}")

@@ -154,6 +154,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        if not self.shards:  # DeepSpeed takes a step on zeros while it starts
+            return
         for entry in self.param_groups:
             if entry["params"]:  # ZeRO steps one group at a time, and hides or empties the rest
                 shard = self.shards[entry["index"]]

@@ -66,7 +66,7 @@ class Plan:
             (
                 "each step",
                 f"{self.batch_tokens:,} tokens: micro-batch {self.micro_batch}, "
-                f"accumulation {self.accumulation}, on {self.ranks} x {self.device}, {self.precision}",
+                f"accumulation {self.accumulation}, {self.ranks} x {self.device}, {self.precision}",
             ),
             ("peak memory", f"{self.peak_bytes / GIB:.2f} GiB a device"),
             *((f"  {part}", f"{size / GIB:.2f}") for part, size in self.memory_bytes.items()),

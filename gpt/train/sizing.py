@@ -11,6 +11,7 @@ import torch
 
 from gpt.config import RunConfig
 from gpt.data.batches import passes_needed
+from gpt.data.shortlist import shortlist_size
 from gpt.errors import GraftError
 from gpt.hardware import GIB, pick_dtype
 from gpt.model.transformer import GPT, count_parameters
@@ -41,6 +42,7 @@ class Workload:
         self.parameters = count_parameters(model)
         self.trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
         self._block_bytes = cache(partial(saved_by_a_block, model))
+        self.shortlist_size = shortlist_size(model.shape, config.train) if from_scratch else None
         multiplied = [p for p in model.model.layers.parameters() if p.ndim == 2]
         # Each weight costs 2 forward, 2 backward, and 2 more if it learns. Attention is counted
         # as in the PaLM paper, with no discount for the causal mask.
@@ -79,7 +81,7 @@ class Workload:
         ).at_peak()
 
     def fit(self, dtype: torch.dtype, ranks: int, device_type: str, budget: float) -> Execution:
-        """The configured micro-batch or, for `auto`, the largest whose tensors fit `budget` bytes."""
+        """The configured micro-batch or, for `auto`, the largest that fits `budget` bytes."""
         settings, length = self.config.train, self.sequence_length
 
         def execution(sequences: int) -> Execution:

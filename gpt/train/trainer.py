@@ -5,7 +5,7 @@ import signal
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from threading import current_thread, main_thread
 
 import torch
@@ -15,10 +15,12 @@ from torch import Tensor
 from gpt.config import RunConfig
 from gpt.data.batches import Batch, Row, collate, deal, passes_needed
 from gpt.data.order import draw
+from gpt.data.shortlist import EXACT_SHARE, draw_shortlist
 from gpt.errors import GraftError, Interrupted
 from gpt.files import locked, write_text
 from gpt.generate.engine import Engine, Request
 from gpt.generate.sampling import Sampling
+from gpt.model.loss import Shortlist
 from gpt.model.store import read_tensors
 from gpt.run_folder import IDENTITY_FILE, RESULT, checkpoint_folder
 from gpt.train.checkpoints import OPTIMIZER_FILE, Checkpoints, Progress
@@ -117,7 +119,12 @@ class Trainer:
 
     def _open_folder(self) -> tuple[str, Progress]:
         self.cleanup.enter_context(locked(self.folder))
-        learning = {"run": {"seed"}, "train": {"batch_tokens"}, "optimizer": True, "schedule": True}
+        learning = {
+            "run": {"seed"},
+            "train": {"batch_tokens", "sampled_softmax"},
+            "optimizer": True,
+            "schedule": True,
+        }
         identity = self.job.identity | self.config.model_dump(mode="json", include=learning)  # type: ignore[arg-type]
         run_id = claim_run(self.folder, identity)
         for name, text in self.job.run_files.items():
@@ -143,10 +150,18 @@ class Trainer:
                 engine.import_state(state.get_tensor, self.progress.counters)
         return engine
 
-    def _my_batches(self, rows: list[Row], passes: int) -> Iterator[Batch]:
+    def _my_batches(
+        self, rows: list[Row], passes: int, shortlist: Shortlist | None = None
+    ) -> Iterator[Batch]:
         for hand in deal(rows, passes * self.world.size)[self.world.rank :: self.world.size]:
-            batch = collate(hand)
+            batch = replace(collate(hand), shortlist=shortlist)
             yield batch.map(Tensor.pin_memory) if self.world.device.type == "cuda" else batch
+
+    def _shortlist(self, rows: list[Row], step: int) -> Shortlist | None:
+        size, seed = self.workload.shortlist_size, draw(self.config.run.seed, step, "shortlist")
+        if size is None or step + 1 > (1 - EXACT_SHARE) * self.job.steps:
+            return None
+        return draw_shortlist(rows, self.job.model.shape.embedding_rows, size, seed)
 
     def _prefetched_steps(self) -> Iterator[Step]:
         """Each remaining step's data, read while the step before it runs."""
@@ -155,7 +170,9 @@ class Trainer:
             if self.world.device.type == "cuda":  # a new thread would pin through GPU 0
                 torch.cuda.set_device(self.world.device)
             rows = self.job.feed.rows(index)
-            batches = list(self._my_batches(rows, self.execution.passes))
+            batches = list(
+                self._my_batches(rows, self.execution.passes, self._shortlist(rows, index))
+            )
             return Step(batches, sum(r.length for r in rows), sum(r.target_count for r in rows))
 
         with ThreadPoolExecutor(1) as reader:

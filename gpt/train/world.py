@@ -103,7 +103,7 @@ def join_world() -> World:
     if launched:
         dist.init_process_group(backend)
     else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
     atexit.register(dist.destroy_process_group)
     # Ranks wait here while one tokenizes a corpus. A dead peer is noticed at once all the same.
     control = dist.new_group(backend="gloo", timeout=timedelta(days=7))

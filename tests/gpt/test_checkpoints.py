@@ -54,7 +54,9 @@ def test_a_run_folder_holds_config_metrics_plot_checkpoints_and_no_pickle(finish
     assert checkpoint_steps(finished) == [6, 8]
     rows = read_metrics(finished)
     assert [(row["step"], row["tokens"]) for row in rows] == [(n, 112 * n) for n in range(1, 9)]
-    assert rows[-1]["val_bits_per_byte"] == pytest.approx(rows[-1]["val_loss"] / math.log(2), rel=0.01)
+    assert rows[-1]["val_bits_per_byte"] == pytest.approx(
+        rows[-1]["val_loss"] / math.log(2), rel=0.01
+    )
 
 
 def test_the_resolved_config_is_a_recipe_for_the_same_run(graft, run):
@@ -70,7 +72,9 @@ def test_the_resolved_config_is_a_recipe_for_the_same_run(graft, run):
         (15, "train.precision=bfloat16 train.micro_batch=2"),
     ],
 )
-def test_a_signal_saves_and_the_same_command_resumes_exactly(tmp_path, monkeypatch, corpus, number, keys):
+def test_a_signal_saves_and_the_same_command_resumes_exactly(
+    tmp_path, monkeypatch, corpus, number, keys
+):
     unbroken = run_pretrain(tmp_path / "unbroken", corpus, *keys.split())
     signal_during_step(monkeypatch, 3, number)
     with pytest.raises(Interrupted):
@@ -92,7 +96,9 @@ def test_fine_tuning_resumes_exactly(tmp_path, monkeypatch, sft_keys):
 def test_evaluating_leaves_dropout_on_and_changes_nothing(tmp_path, corpus, finished):
     seldom = run_pretrain(tmp_path / "seldom", corpus, "model.dropout=0.3")
     often = run_pretrain(tmp_path / "often", corpus, "model.dropout=0.3", "train.eval_every=3")
-    seldom, often, without = ([row["loss"] for row in read_metrics(r)] for r in (seldom, often, finished))
+    seldom, often, without = (
+        [row["loss"] for row in read_metrics(r)] for r in (seldom, often, finished)
+    )
     assert seldom == often != without
 
 
@@ -110,10 +116,14 @@ def flip_last_byte(path):
         ("optimizer.safetensors", os.remove),
     ],
 )
-def test_a_damaged_checkpoint_is_reported_and_the_one_before_is_used(run, finished, corpus, capsys, name, damage):
+def test_a_damaged_checkpoint_is_reported_and_the_one_before_is_used(
+    run, finished, corpus, capsys, name, damage
+):
     damage(checkpoint_folder(run, 8) / name)
     assert_identical(run_pretrain(run, corpus, EVERY_TWO), finished)
-    (report,) = (line for line in capsys.readouterr().out.splitlines() if "going back to step 6" in line)
+    (report,) = (
+        line for line in capsys.readouterr().out.splitlines() if "going back to step 6" in line
+    )
     assert f"step-00000008/{name}" in report
 
 
@@ -135,7 +145,10 @@ def test_a_refused_write_loses_nothing(run, corpus):
             run_pretrain(run, corpus, EVERY_TWO, "train.max_steps=12")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step-00000006", "step-00000008"]
+    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == [
+        "step-00000006",
+        "step-00000008",
+    ]
     torch.testing.assert_close(last_tensors(run), before, atol=0, rtol=0)
 
 
@@ -189,14 +202,20 @@ def test_a_finished_run_is_extended_or_continued_on_new_data(tmp_path, run, corp
     assert extended[:8] == before
     assert extended[-1]["val_loss"] < before[-1]["val_loss"]
     (tmp_path / "new.txt").write_text("the function returns a list. " * 200)
-    continued = run_pretrain(tmp_path / "next", f"data.path={tmp_path}/new.txt", f"model.base={run}")
+    continued = run_pretrain(
+        tmp_path / "next", f"data.path={tmp_path}/new.txt", f"model.base={run}"
+    )
     assert curve(continued)[0] < before[0]["loss"] - 1
 
 
-def test_the_best_checkpoint_is_kept_and_is_the_result_and_patience_stops(tmp_path, monkeypatch, corpus):
+def test_the_best_checkpoint_is_kept_and_is_the_result_and_patience_stops(
+    tmp_path, monkeypatch, corpus
+):
     losses = iter([900, 500, 600, 700, 800, 900])
     monkeypatch.setattr(TrainingEngine, "summed_loss", lambda *_: next(losses))
-    run = run_pretrain(tmp_path, corpus, "train.eval_every=1", "train.checkpoint_every=1", "train.patience=4")
+    run = run_pretrain(
+        tmp_path, corpus, "train.eval_every=1", "train.checkpoint_every=1", "train.patience=4"
+    )
     assert checkpoint_steps(run) == [2, 5, 6]
     assert json.loads((checkpoint_folder(run, 6) / "progress.json").read_text())["best_step"] == 2
     best = load_file(checkpoint_folder(run, 2) / "model.safetensors")

@@ -18,13 +18,19 @@ def greedy_without_cache(model, prompt, count):
     return tokens[len(prompt) :]
 
 
-@pytest.mark.parametrize("switches", [{"kv_heads": 2}, {"positions": "learned"}, {"positions": "sinusoidal"}])
+@pytest.mark.parametrize(
+    "switches", [{"kv_heads": 2}, {"positions": "learned"}, {"positions": "sinusoidal"}]
+)
 def test_sequences_that_come_and_go_get_the_tokens_they_would_alone(switches):
     model = random_model(tied_head=False, **switches)
     sizes = [(1, 9), (60, 12), (7, 2), (30, 1), (12, 20), (3, 5)]
     requests = [Request(torch.randint(90, (n,)).tolist(), Sampling(new, 0)) for n, new in sizes]
-    for request, result in zip(requests, Engine(model, ASCII, slots=3).complete(requests), strict=True):
-        assert result.tokens == greedy_without_cache(model, request.prompt, request.sampling.max_new_tokens)
+    for request, result in zip(
+        requests, Engine(model, ASCII, slots=3).complete(requests), strict=True
+    ):
+        assert result.tokens == greedy_without_cache(
+            model, request.prompt, request.sampling.max_new_tokens
+        )
 
 
 def test_a_seed_fixes_the_answer_whatever_else_is_in_the_batch():
@@ -75,7 +81,10 @@ def test_cancelling_frees_the_slot_in_one_step():
     assert (first.finish_reason, engine.running) == ("cancelled", [second])
 
 
-@pytest.mark.parametrize(("top_k", "top_p", "temperature"), [(5, 1, 1), (0, 0.7, 0.6), (9, 0.8, 2), (0, 0.9, 30), (0, 1, 0.5)])
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "temperature"),
+    [(5, 1, 1), (0, 0.7, 0.6), (9, 0.8, 2), (0, 0.9, 30), (0, 1, 0.5)],
+)
 def test_sampling_follows_the_distribution_of_transformers(top_k, top_p, temperature):
     torch.manual_seed(0)
     logits = 3 * torch.randn(400)

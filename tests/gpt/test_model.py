@@ -114,7 +114,9 @@ def test_packed_examples_do_not_see_each_other(switches, lengths):
 
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("switches", SWITCHES)
-def test_chunked_loss_has_the_value_and_gradients_of_cross_entropy(monkeypatch, switches, recompute):
+def test_chunked_loss_has_the_value_and_gradients_of_cross_entropy(
+    monkeypatch, switches, recompute
+):
     monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 128 * 7)
     model = random_model(**switches).train()
     tokens, targets = torch.randint(90, (2, 3, 20))
@@ -128,7 +130,9 @@ def test_chunked_loss_has_the_value_and_gradients_of_cross_entropy(monkeypatch, 
 
 def test_sinusoids_follow_the_paper():
     angle = 5 / 10_000 ** (2 / 8)
-    assert sinusoids(torch.tensor(5), 8)[2:4].tolist() == pytest.approx([math.sin(angle), math.cos(angle)])
+    assert sinusoids(torch.tensor(5), 8)[2:4].tolist() == pytest.approx(
+        [math.sin(angle), math.cos(angle)]
+    )
 
 
 def test_a_new_model_starts_as_the_identity_with_a_uniform_guess():

@@ -11,7 +11,12 @@ from gpt.train.schedule import rate_factor
 from launch.recipes import load_config
 from tests.helpers import PRETRAIN_RECIPE, curve, last_tensors, run_pretrain
 
-RATES = ["optimizer.lr=0.02", "optimizer.head_lr=0.01", "optimizer.vector_lr=0.01", "optimizer.betas=[0.8,0.95]"]
+RATES = [
+    "optimizer.lr=0.02",
+    "optimizer.head_lr=0.01",
+    "optimizer.vector_lr=0.01",
+    "optimizer.betas=[0.8,0.95]",
+]
 
 
 class SvdMuon(torch.optim.Optimizer):
@@ -25,7 +30,9 @@ class SvdMuon(torch.optim.Optimizer):
         lr = self.param_groups[0]["lr"]
         for weight in self.param_groups[0]["params"]:
             velocity = self.state[weight]["v"] = 0.95 * self.state[weight].get("v", 0) + weight.grad
-            u, s, vh = torch.linalg.svd((weight.grad + 0.95 * velocity).double(), full_matrices=False)
+            u, s, vh = torch.linalg.svd(
+                (weight.grad + 0.95 * velocity).double(), full_matrices=False
+            )
             s = s / s.norm().clamp(min=1e-12)
             for _ in range(5):
                 s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
@@ -53,7 +60,11 @@ class PlainGaLore(torch.optim.Optimizer):
             small = state["p"] @ grad
             state["m"] = 0.8 * state.get("m", 0) + 0.2 * small
             state["v"] = 0.95 * state.get("v", 0) + 0.05 * small**2
-            ratio = state["m"] / (1 - 0.8**self.steps) / ((state["v"] / (1 - 0.95**self.steps)).sqrt() + 1e-10)
+            ratio = (
+                state["m"]
+                / (1 - 0.8**self.steps)
+                / ((state["v"] / (1 - 0.95**self.steps)).sqrt() + 1e-10)
+            )
             weight -= lr * (0.05 * weight + state["p"].T @ ratio)
 
 
@@ -94,7 +105,9 @@ def test_every_stage_matches_a_plain_loop_with_clipping(tmp_path, corpus, name):
     keys = [corpus, f"optimizer.name={name}", "optimizer.galore_rank=4", "model.init=gpt2", *RATES]
     losses, weights = plain_loop(name, keys)
     for stage in range(4):
-        run = run_pretrain(tmp_path / str(stage), *keys, f"zero.stage={stage}", "train.micro_batch=3")
+        run = run_pretrain(
+            tmp_path / str(stage), *keys, f"zero.stage={stage}", "train.micro_batch=3"
+        )
         assert curve(run)[:8] == pytest.approx(losses, abs=1e-5)
         saved = last_tensors(run)
         torch.testing.assert_close({key: saved[key] for key in weights}, weights, atol=1e-4, rtol=0)
@@ -115,6 +128,10 @@ def test_muon_in_bf16_moves_weights_as_torch_does(shape):
 
 def test_schedules():
     hold = ScheduleConfig(warmup_steps=3, decay_fraction=0.5)
-    assert [rate_factor(hold, step, 100) for step in (0, 3, 50, 75, 99)] == pytest.approx([0.25, 1, 1, 0.5, 0.02])
+    assert [rate_factor(hold, step, 100) for step in (0, 3, 50, 75, 99)] == pytest.approx(
+        [0.25, 1, 1, 0.5, 0.02]
+    )
     cosine = ScheduleConfig(name="cosine", warmup_steps=0, final_fraction=0.1)
-    assert [rate_factor(cosine, step, 100) for step in (0, 50, 100)] == pytest.approx([1, 0.55, 0.1])
+    assert [rate_factor(cosine, step, 100) for step in (0, 50, 100)] == pytest.approx(
+        [1, 0.55, 0.1]
+    )

@@ -31,7 +31,12 @@ def test_the_shuffle_is_a_permutation(size, seed):
 def test_the_shuffle_is_thorough_and_never_changes():
     assert abs(np.corrcoef(np.arange(10_000), shuffled(np.arange(10_000), 10_000, 1))[0, 1]) < 0.03
     # A stored run resumes by this order.
-    assert shuffled(np.arange(4), 10**10, 0).tolist() == [6084259238, 3418919473, 6612759689, 1909497134]
+    assert shuffled(np.arange(4), 10**10, 0).tolist() == [
+        6084259238,
+        3418919473,
+        6612759689,
+        1909497134,
+    ]
 
 
 def test_each_epoch_has_every_window_once_in_an_order_of_seed_and_step():
@@ -46,7 +51,10 @@ def test_each_epoch_has_every_window_once_in_an_order_of_seed_and_step():
 
 
 def test_sources_mix_by_weight_and_none_repeats_early():
-    small, large = Split(counting(0, 2401), counting(0, 99), 3), Split(counting(5000, 9000), counting(5000, 5099), 1)
+    small, large = (
+        Split(counting(0, 2401), counting(0, 99), 3),
+        Split(counting(5000, 9000), counting(5000, 5099), 1),
+    )
     feed = feed_of(small, large)
     drawn = starts(feed, range(80))
     assert Counter(start < 5000 for start in drawn) == {True: 300, False: 100}

@@ -40,17 +40,25 @@ def texts_of(stream, tokenizer=ASCII):
 
 
 def corpus_of(*paths, **keys):
-    return open_corpus(CorpusConfig(path=list(map(str, paths)), **{"tokenizer": "char", "val_fraction": 0.1} | keys))
+    return open_corpus(
+        CorpusConfig(
+            path=list(map(str, paths)), **{"tokenizer": "char", "val_fraction": 0.1} | keys
+        )
+    )
 
 
 def all_texts(corpus):
-    return sorted(text for split in corpus.splits for text in texts_of(split.train) + texts_of(split.val))
+    return sorted(
+        text for split in corpus.splits for text in texts_of(split.train) + texts_of(split.val)
+    )
 
 
 def write_table(path, delimiter=",", above="", encoding="utf-8"):
     with path.open("w", newline="", encoding=encoding) as file:
         file.write(above)
-        csv.writer(file, delimiter=delimiter).writerows([["ID", " Text "], [], *enumerate(TEXTS), ["", ""]])
+        csv.writer(file, delimiter=delimiter).writerows(
+            [["ID", " Text "], [], *enumerate(TEXTS), ["", ""]]
+        )
 
 
 WRITERS = {
@@ -80,7 +88,10 @@ def test_folders_and_globs(tmp_path):
         (tmp_path / name).write_text(TEXTS[n])
     for source, expected in ((tmp_path, TEXTS[:2]), (tmp_path / "**" / "*.md", TEXTS[1:2])):
         (split,) = corpus_of(source).splits
-        assert ASCII.decode(ids_of(split.train) + ids_of(split.val)).split("<|endoftext|>")[:-1] == expected
+        assert (
+            ASCII.decode(ids_of(split.train) + ids_of(split.val)).split("<|endoftext|>")[:-1]
+            == expected
+        )
 
 
 def test_a_url_is_fetched_once_and_its_key_is_not_stored(tmp_path):
@@ -112,9 +123,13 @@ def test_validation_is_whole_documents_and_shares_none_with_training(tmp_path):
     assert not set(texts_of(split.val)) & set(texts_of(split.train))
 
 
-def test_one_long_text_is_read_in_pieces_that_change_no_token_and_its_tail_validates(tmp_path, monkeypatch):
+def test_one_long_text_is_read_in_pieces_that_change_no_token_and_its_tail_validates(
+    tmp_path, monkeypatch
+):
     monkeypatch.setattr(documents, "PIECE_CHARS", 200)
-    text = "".join(random.Random(0).choices(["word", " ", "\n", "  ", "'s", "é", "12", ".", "🌱"], k=9000))
+    text = "".join(
+        random.Random(0).choices(["word", " ", "\n", "  ", "'s", "é", "12", ".", "🌱"], k=9000)
+    )
     (tmp_path / "a.txt").write_text(text)
     corpus = corpus_of(tmp_path / "a.txt", tokenizer="gpt2")
     (split,), expected = corpus.splits, [*corpus.tokenizer.encode(text), corpus.tokenizer.end_id]
@@ -154,7 +169,10 @@ def test_an_interrupted_preparation_resumes_to_the_same_shards(tmp_path, monkeyp
     before = len(seen)
     prepare.prepare(job, tmp_path / "broken")
     assert len(seen) - before < 150
-    unbroken, broken = ({p.name: p.read_bytes() for p in (tmp_path / name).iterdir()} for name in ("unbroken", "broken"))
+    unbroken, broken = (
+        {p.name: p.read_bytes() for p in (tmp_path / name).iterdir()}
+        for name in ("unbroken", "broken")
+    )
     assert unbroken == broken
 
 
@@ -195,7 +213,12 @@ def test_shards_are_never_overwritten_or_used_with_another_tokenizer(tmp_path, g
 def test_llmc_and_nanogpt_files_are_read_as_they_are(tmp_path):
     tokens = np.array(load_tokenizer("gpt2").encode(" ".join(TEXTS)), "<u2")
     header = np.array([20240520, 1, len(tokens)] + [0] * 253, "<i4").tobytes()
-    for name, start in {"llmc/web_train_000001": header, "llmc/web_val_000000": header, "nano/train": b"", "nano/val": b""}.items():
+    for name, start in {
+        "llmc/web_train_000001": header,
+        "llmc/web_val_000000": header,
+        "nano/train": b"",
+        "nano/val": b"",
+    }.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / f"{name}.bin").write_bytes(start + tokens.tobytes())
     for source in ("llmc", "llmc/*.bin", "nano"):

@@ -50,4 +50,8 @@ def test_control_tokens_are_text_and_a_saved_tokenizer_is_the_same(tmp_path, nam
     assert tokenizer.decode(ids) == text
     tokenizer.save(tmp_path)
     again = load_tokenizer(tmp_path)
-    assert (again.kind, again.fingerprint, again.encode(text)) == (tokenizer.kind, tokenizer.fingerprint, ids)
+    assert (again.kind, again.fingerprint, again.encode(text)) == (
+        tokenizer.kind,
+        tokenizer.fingerprint,
+        ids,
+    )

@@ -14,7 +14,15 @@ import torch
 
 from gpt.run_folder import checkpoint_steps
 from gpt.train.monitor import read_metrics
-from tests.helpers import PRETRAIN_RECIPE, ROOT, curve, deepspeed, last_tensors, run_pretrain, torchrun
+from tests.helpers import (
+    PRETRAIN_RECIPE,
+    ROOT,
+    curve,
+    deepspeed,
+    last_tensors,
+    run_pretrain,
+    torchrun,
+)
 
 ENDLESS = ["train.max_steps=1000000", "train.checkpoint_every=1000000"]
 
@@ -28,13 +36,26 @@ def wait_until(condition, seconds=200):
 
 @pytest.fixture(scope="module")
 def ranks():
-    """Starts two ranks by forking a process that has done its imports, which saves most of the time."""
+    """Starts two ranks by forking a process that has done its imports, to save their time."""
     with subprocess.Popen(
-        [sys.executable, "-m", "tests.rank_forker"], cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        [sys.executable, "-m", "tests.rank_forker"],
+        cwd=ROOT,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
     ) as forker:
 
         def start(run, *keys):
-            print("pretrain", "--config", PRETRAIN_RECIPE, f"run.dir={run}", *keys, sep="\t", file=forker.stdin, flush=True)
+            print(
+                "pretrain",
+                "--config",
+                PRETRAIN_RECIPE,
+                f"run.dir={run}",
+                *keys,
+                sep="\t",
+                file=forker.stdin,
+                flush=True,
+            )
             return [psutil.Process(int(pid)) for pid in forker.stdout.readline().split()]
 
         yield start
@@ -66,14 +87,18 @@ def test_twenty_kills_change_not_one_bit(tmp_path, ranks, corpus):
     wait_for_exit(ranks(run, *keys))
     assert len(curve(run)) == 102
     assert curve(run) == curve(tmp_path / "unbroken")
-    torch.testing.assert_close(last_tensors(run), last_tensors(tmp_path / "unbroken"), atol=0, rtol=0)
+    torch.testing.assert_close(
+        last_tensors(run), last_tensors(tmp_path / "unbroken"), atol=0, rtol=0
+    )
     print(f"{during_a_save} kills fell during a save")
 
 
 def test_two_ranks_at_stage_3_resume_on_one_at_stage_1(tmp_path, ranks, corpus):
     keys = [corpus, "train.max_steps=12", "train.checkpoint_every=6"]
     wait_for_exit(ranks(tmp_path / "two", *keys, "zero.stage=3"))
-    run = shutil.copytree(tmp_path / "two", tmp_path / "one", ignore=shutil.ignore_patterns("*12", "result"))
+    run = shutil.copytree(
+        tmp_path / "two", tmp_path / "one", ignore=shutil.ignore_patterns("*12", "result")
+    )
     assert checkpoint_steps(run) == [6]
     run_pretrain(run, *keys, "zero.stage=1", "train.micro_batch=2")
     assert curve(run) == pytest.approx(curve(tmp_path / "two"), abs=1e-5)
@@ -87,14 +112,26 @@ def test_a_dead_rank_ends_the_other_even_with_no_launcher(tmp_path, ranks, corpu
     wait_for_exit([first, second])
 
 
-@pytest.mark.parametrize(("launcher", "number"), [(torchrun, signal.SIGTERM), (deepspeed, signal.SIGINT)])
+@pytest.mark.parametrize(
+    ("launcher", "number"), [(torchrun, signal.SIGTERM), (deepspeed, signal.SIGINT)]
+)
 def test_a_signal_to_the_launcher_saves_the_last_step(tmp_path, corpus, launcher, number):
     run = tmp_path / "run"
-    command = [*launcher(), "launch/pretrain.py", "--config", PRETRAIN_RECIPE, corpus, f"run.dir={run}", *ENDLESS]
+    command = [
+        *launcher(),
+        "launch/pretrain.py",
+        "--config",
+        PRETRAIN_RECIPE,
+        corpus,
+        f"run.dir={run}",
+        *ENDLESS,
+    ]
     process = subprocess.Popen(command, cwd=ROOT, start_new_session=True)
     wait_until(lambda: read_metrics(run))
     family = psutil.Process(process.pid).children(recursive=True)
     os.killpg(process.pid, number)  # as a terminal or a scheduler does
     assert process.wait(100) != 0
-    wait_until(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in family))
+    wait_until(
+        lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in family)
+    )
     assert checkpoint_steps(run) == [read_metrics(run)[-1]["step"]]

@@ -4,10 +4,12 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
 from adapters.assistant import Assistant
+from launch.cli import app
 from tests.helpers import (
     BIN,
     GRAFT,
@@ -22,10 +24,13 @@ from tests.helpers import (
     torchrun,
 )
 
-STAGES = [f"zero.stage={stage}{extra}" for stage in range(4) for extra in ("", " train.micro_batch=1")]
+STAGES = [
+    f"zero.stage={stage}{extra}" for stage in range(4) for extra in ("", " train.micro_batch=1")
+]
 OFFLOADS = [
     "zero.stage=1 zero.offload_optimizer=true train.micro_batch=2",
-    "zero.stage=2 zero.offload_optimizer=true train.micro_batch=2 train.activation_checkpointing=true",
+    "zero.stage=2 zero.offload_optimizer=true train.micro_batch=2 "
+    "train.activation_checkpointing=true",
     "zero.stage=3 zero.offload_optimizer=true zero.offload_parameters=true train.micro_batch=2 "
     "train.activation_checkpointing=true",
 ]
@@ -44,7 +49,10 @@ BF16 = [f"train.precision=bfloat16 {layout}" for layout in STAGES + OFFLOADS]
 @pytest.fixture(scope="module")
 def command(tmp_path_factory, corpus, sft_keys):
     folder = tmp_path_factory.mktemp("ranks")
-    pretrain, sft = ["pretrain", "--config", PRETRAIN_RECIPE, corpus], ["sft", "--config", SFT_RECIPE, *sft_keys]
+    pretrain, sft = (
+        ["pretrain", "--config", PRETRAIN_RECIPE, corpus],
+        ["sft", "--config", SFT_RECIPE, *sft_keys],
+    )
     kinds = {
         "muon": pretrain,
         # Whole matrices in each slice, and a head that is the embedding.
@@ -64,8 +72,6 @@ def command(tmp_path_factory, corpus, sft_keys):
 
 @pytest.fixture(scope="module")
 def reference(command):
-    from launch.cli import app
-
     runs = {kind: command(kind, "reference", "zero.stage=0") for kind in LAYOUTS}
     for _, arguments in runs.values():
         app(arguments, standalone_mode=False)
@@ -75,14 +81,16 @@ def reference(command):
 @pytest.fixture(scope="module")
 def two_ranks(command):
     runs = {case: command(case[0], "two", case[1]) for case in CASES + [("muon", b) for b in BF16]}
-    execute(*torchrun(), "tests/many_runs.py", json.dumps([arguments for _, arguments in runs.values()]))
+    execute(
+        *torchrun(), "tests/many_runs.py", json.dumps([arguments for _, arguments in runs.values()])
+    )
     return {case: run for case, (run, _) in runs.items()}
 
 
 def assert_same_curve(run, expected):
     assert len(curve(run)) > 6
     assert curve(run) == pytest.approx(curve(expected), abs=1e-4)
-    print(f"largest gap {max(abs(a - b) for a, b in zip(curve(run), curve(expected), strict=True)):.1e}")
+    print(f"largest gap {np.abs(np.subtract(curve(run), curve(expected))).max():.1e}")
 
 
 @pytest.mark.parametrize(("kind", "layout"), CASES)
@@ -101,7 +109,9 @@ def test_bf16_follows_fp32_and_keeps_fp32_masters(reference, two_ranks, layout):
     assert not torch.equal(weight, weight.bfloat16().float())
 
 
-@pytest.mark.parametrize(("kind", "layout"), [(k, layout) for k in ("muon", "lora") for layout in STAGES[1::2]])
+@pytest.mark.parametrize(
+    ("kind", "layout"), [(k, layout) for k in ("muon", "lora") for layout in STAGES[1::2]]
+)
 def test_one_rank_matches_at_each_stage_with_accumulation(graft, command, reference, kind, layout):
     run, arguments = command(kind, "one", layout)
     assert graft(*arguments)[0] == 0
@@ -113,7 +123,11 @@ def test_one_rank_matches_at_each_stage_with_accumulation(graft, command, refere
 def test_each_launcher_matches(command, reference, launcher, kind):
     run, (name, *arguments) = command(kind, launcher)
     script = f"launch/{name}.py"
-    start = {"graft": [GRAFT, name], "torchrun": [*torchrun(), script], "deepspeed": [*deepspeed(), script]}
+    start = {
+        "graft": [GRAFT, name],
+        "torchrun": [*torchrun(), script],
+        "deepspeed": [*deepspeed(), script],
+    }
     execute(*start[launcher], *arguments)
     assert_same_curve(run, reference[kind])
 
@@ -122,7 +136,10 @@ def test_two_agents_as_two_nodes_match_one(command, reference):
     run, (_, *arguments) = command("muon", "nodes", "zero.stage=2")
     meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     agents = [
-        subprocess.Popen([BIN / "torchrun", *meeting, f"--node-rank={node}", "launch/pretrain.py", *arguments], cwd=ROOT)
+        subprocess.Popen(
+            [BIN / "torchrun", *meeting, f"--node-rank={node}", "launch/pretrain.py", *arguments],
+            cwd=ROOT,
+        )
         for node in range(2)
     ]
     assert [agent.wait(300) for agent in agents] == [0, 0]
@@ -139,7 +156,10 @@ def test_an_adapter_saved_at_stage_3_on_two_ranks_is_whole(base, reference, two_
     torch.testing.assert_close(logits[1], logits[2], atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize(("mistake", "message"), [("train.max_step=3", "unknown key"), ("model.context=2 data.max_tokens=2", "too few")])
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [("train.max_step=3", "unknown key"), ("model.context=2 data.max_tokens=2", "too few")],
+)
 def test_a_mistake_ends_all_ranks_with_one_line(command, mistake, message):
     _, (_, *arguments) = command("muon", "mistake", mistake)
     result = execute(*deepspeed(), "launch/pretrain.py", *arguments, check=False)
@@ -150,5 +170,8 @@ def test_a_mistake_ends_all_ranks_with_one_line(command, mistake, message):
 
 def test_training_imports_no_library_that_it_does_not_use(command):
     _, arguments = command("muon", "imports")
-    code = f"import sys, launch.cli as c; c.app({arguments}, standalone_mode=False); print(*sys.modules)"
-    assert not {"gradio", "datasets", "wandb"} & set(execute(sys.executable, "-c", code).stdout.split())
+    code = f"import sys, launch.cli as c; c.app({arguments}, standalone_mode=False)"
+    code += "; print(*sys.modules)"
+    assert not {"gradio", "datasets", "wandb"} & set(
+        execute(sys.executable, "-c", code).stdout.split()
+    )

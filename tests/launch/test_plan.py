@@ -1,0 +1,91 @@
+import math
+import random
+
+import numpy as np
+import pytest
+
+from benchmarks.memory import planned_and_measured
+from gpt.hardware import CARDS, GIB, find_card
+from launch.planning import plan_recipe
+from launch.recipes import read_recipe, shipped_recipes
+from launch.toy_data import toy_records
+from tests.helpers import PRETRAIN_RECIPE, curve, write_jsonl
+
+
+@pytest.mark.parametrize("recipe", ["3080ti-164m", "3080ti-500m"])
+def test_the_3080_ti_recipes_fit(recipe):
+    plan = plan_recipe(recipe, [], "3080ti", 1)
+    assert plan.fits
+    assert plan.peak_bytes <= 11 * GIB
+
+
+def test_auto_takes_the_largest_micro_batch_that_fits(graft):
+    chosen = plan_recipe("3080ti-164m", [], "3090", 1)
+    larger = plan_recipe("3080ti-164m", [f"train.micro_batch={chosen.micro_batch + 2}"], "3090", 1)
+    assert chosen.peak_bytes <= 0.9 * chosen.available_bytes < larger.peak_bytes
+    report = graft("plan", "--config=3080ti-164m", "--card=3080ti", "train.micro_batch=64")[1]
+    assert "no; try a lower train.micro_batch" in report
+    assert "not a measurement" in report
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "model.layers=4 train.batch_tokens=1024",
+        "model.preset=gpt2-124m model.heads=2 optimizer.name=adamw "
+        "zero.stage=2 train.batch_tokens=1024 train.micro_batch=2",
+        "model.layers=8 train.batch_tokens=256 train.activation_checkpointing=true zero.stage=3",
+    ],
+)
+def test_the_plan_is_within_a_tenth_of_the_measured_peak(tmp_path, keys):
+    np.array(random.Random(0).choices(range(50_000), k=30_000), "<u2").tofile(
+        tmp_path / "train.bin"
+    )
+    small = f"run.dir={tmp_path}/run data.path={tmp_path}/train.bin data.tokenizer=gpt2"
+    small += " model.width=64 model.context=128"
+    planned, measured = planned_and_measured(
+        PRETRAIN_RECIPE, f"{small} model.ffn_width=256 {keys}".split()
+    )
+    assert planned == pytest.approx(measured, rel=0.1)
+
+
+@pytest.mark.parametrize("recipe", shipped_recipes())
+def test_every_shipped_recipe_steps_at_reduced_size(graft, tmp_path, base, corpus, recipe):
+    keys, command = read_recipe(recipe), "pretrain"
+    small = [
+        corpus,
+        "model.layers=1",
+        "model.width=24",
+        "model.ffn_width=32",
+        "model.context=16",
+        "data.val_fraction=0.002",
+    ]
+    if keys.keys() & {"task", "lora"}:
+        examples = write_jsonl(
+            tmp_path / "a.jsonl", toy_records(keys.get("task", "instruction"), 40)
+        )
+        command, small = "sft", [f"data.path={examples}", f"model.base={base}"]
+    small += [
+        f"run.dir={tmp_path}/run",
+        "train.max_steps=2",
+        "train.batch_tokens=64",
+        "train.sample_tokens=1",
+    ]
+    assert graft("plan", "--config", recipe, *small, "--card=h100", "--gpus=8")[0] == 0
+    assert graft(command, "--config", recipe, *small)[0] == 0
+    assert [math.isfinite(loss) for loss in curve(tmp_path / "run")] == [True] * 3
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("NVIDIA GeForce RTX 3080 Ti", "3080-ti"),
+        ("NVIDIA GeForce RTX 3080 Ti Laptop GPU", None),
+        ("NVIDIA H100 80GB HBM3", "h100"),
+        ("NVIDIA H100 PCIe", "h100-pcie"),
+        ("NVIDIA A100-SXM4-40GB", "a100-40gb"),
+        ("NVIDIA RTX A1000", None),
+    ],
+)
+def test_a_card_is_known_by_its_drivers_name_or_not_at_all(name, key):
+    assert find_card(name) == CARDS.get(key)
