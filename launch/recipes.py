@@ -18,9 +18,8 @@ class _Loader(yaml.SafeLoader):
     """YAML without its silent surprises: a repeated key, and `010` or `2024-01-02` as non-text."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        for key, _ in node.value:
-            if keys.count(key.value) > 1:
+        for index, (key, _) in enumerate(node.value):
+            if any(key.value == earlier.value for earlier, _ in node.value[:index]):
                 raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
         return super().construct_mapping(node, deep)
 

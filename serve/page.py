@@ -35,7 +35,7 @@ class Turn:
 
 def _as_chat(turns: list[Turn]) -> list[dict[str, str]]:
     return [
-        {"role": role, "content": text}
+        {"role": role, "content": html.escape(text)}  # even without Markdown, it is shown as HTML
         for turn in turns
         for role, text in (("user", turn.question), ("assistant", turn.answer))
     ]
@@ -122,7 +122,7 @@ class Page:
                 render_markdown=False,
                 allow_tags=False,
                 latex_delimiters=[],
-                buttons=["copy"],
+                buttons=[],
             )
             status = gr.HTML(elem_id="status", padding=False)
             boxes = [gr.Textbox(**box) for box in first_boxes]
