@@ -20,7 +20,7 @@ from gpt.model.store import WEIGHTS_FILE, StoredModel, describe_model, open_mode
 from gpt.train.checkpoints import Progress
 from gpt.train.job import Job
 from gpt.train.monitor import say
-from gpt.train.trainer import train
+from gpt.train.run import train
 
 TEST_FILE = "test.jsonl"
 SAMPLES = 2

@@ -30,6 +30,8 @@ class RunSection(Section):
     """Where the run is kept. Running again with the same folder resumes."""
     seed: NonNegativeInt = 0
     """Decides the initial weights, the order of data and dropout."""
+    change_rates: bool = False
+    """Allow a resumed run other learning rates, schedule, clipping or weight decay."""
 
     @field_validator("dir", mode="before")
     @classmethod

@@ -12,6 +12,8 @@ from typing import Any
 
 from gpt.errors import GraftError
 
+LOCK_FILE = ".graft-lock"
+
 
 def cache_dir() -> Path:
     """Where downloads and token shards that nobody named a folder for are kept."""
@@ -90,7 +92,7 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
 def locked(folder: Path, *, wait: bool = False) -> Iterator[None]:
     """Hold `folder` for this process. The kernel releases it however the process ends."""
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("a") as lock:
+    with (folder / LOCK_FILE).open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except BlockingIOError:

@@ -23,6 +23,8 @@ def _fail(message: str) -> NoReturn:
         # this one; had this one left first, the launcher might have ended the first unheard.
         time.sleep(FOLLOWER_DELAY_SECONDS)
     print("error:", " ".join(message.split()), file=sys.stderr, flush=True)
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        os._exit(1)  # an orderly exit would wait for peers that are waiting for this rank
     sys.exit(1)
 
 
@@ -37,6 +39,8 @@ def exiting_cleanly() -> Iterator[None]:
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except RuntimeError as error:
+        if "CUDA out of memory" in str(error):
+            _fail("the GPU is out of memory: free some of it, or use a smaller model")
         if not LOST_PEER.search(str(error)):
             raise
         _fail("another rank has died; run the same command to resume from the last checkpoint")

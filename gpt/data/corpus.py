@@ -14,6 +14,12 @@ from gpt.tokenizer import GPT2_VOCAB_SIZE, CharTokenizer, Tokenizer, load_tokeni
 
 def open_corpus(config: CorpusConfig, required: Tokenizer | None = None) -> Corpus:
     """Raw sources are tokenized into the cache on first use, and again when they change."""
+    bin_files = [find_bin_files(path) for path in config.path]
+    if len(bin_files) > 1 and all(bin_files) and not config.weights:  # train.bin and val.bin, say
+        joined = open_bin_files(
+            [file for files in bin_files for file in files], config.val_fraction
+        )
+        return _mixed([(config.path[0], 1.0, _capped(joined, config))], config, required)
     weights = config.weights or [1.0] * len(config.path)
     sources = [
         (path, w, _open_tokenized(path, config))
@@ -22,8 +28,8 @@ def open_corpus(config: CorpusConfig, required: Tokenizer | None = None) -> Corp
     ready = [(path, weight, _capped(corpus, config)) for path, weight, corpus in sources if corpus]
     raw = [(path, weight) for path, weight, corpus in sources if not corpus]
 
-    tokenizer = _choose_tokenizer(config, required, ready[0][2].tokenizer if ready else None)
     if raw:
+        tokenizer = _choose_tokenizer(config, required, ready[0][2].tokenizer if ready else None)
         job = Preparation(
             sources=[path for path, _ in raw],
             tokenizer=tokenizer,
@@ -36,8 +42,16 @@ def open_corpus(config: CorpusConfig, required: Tokenizer | None = None) -> Corp
         folder = cache_dir() / "tokens" / job.recipe()
         prepare(job, folder, wait=True)  # of several ranks, one works and the others find it done
         ready.append((raw[0][0], sum(weight for _, weight in raw), open_shards(folder)))
+        required = tokenizer
+    return _mixed(ready, config, required)
 
-    tokenizer = tokenizer or ready[0][2].tokenizer
+
+def _mixed(
+    ready: list[tuple[str, float, Corpus]], config: CorpusConfig, required: Tokenizer | None
+) -> Corpus:
+    """One corpus from each source's name, weight and tokens."""
+    first = ready[0][2].tokenizer
+    tokenizer = _choose_tokenizer(config, required, first) or first
     splits = []
     for path, weight, corpus in ready:
         if corpus.tokenizer.fingerprint != tokenizer.fingerprint:

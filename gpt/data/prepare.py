@@ -84,13 +84,12 @@ def _open_manifest(job: Preparation, recipe: str, folder: Path) -> Manifest:
         manifest = Manifest.read(folder)
         if manifest.recipe == recipe:
             return manifest
-        if all(entry.complete for entry in manifest.sources):
+        if any(entry.tokens for entry in manifest.sources):
             raise GraftError(
                 f"{folder} holds shards of other sources or settings: "
-                "choose another folder, or delete this one"
+                "restore those, choose another folder, or delete this one"
             )
-        # Nothing can have trained on an unfinished folder, and a mended source must be able to
-        # follow a broken one.
+        # No shard was finished, so a mended source may simply follow a broken one.
         for path in (*folder.glob("[0-9][0-9]-*-[0-9]*.bin"), folder / DESCRIPTION_FILE):
             path.unlink(missing_ok=True)
     elif holds_files(folder):

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt.data.sources import find_files
+from gpt.data.sources import find_files, is_remote
 from gpt.errors import GraftError
 from gpt.files import digest, read_versioned, write_versioned
 from gpt.tokenizer import DESCRIPTION_FILE, CharTokenizer, Tokenizer, load_tokenizer
@@ -170,6 +170,8 @@ def open_shards(folder: Path) -> Corpus:
 def find_bin_files(source: str) -> list[Path]:
     """The llm.c or nanoGPT files that `source` names, if that is what it names."""
     path = Path(source).expanduser()
+    if is_remote(source):
+        return []
     if source.endswith(".bin") or (path.is_dir() and any(path.glob("*train*.bin"))):
         return find_files(source, {".bin"})
     return []

@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 from urllib.request import urlopen
 
 from gpt.errors import GraftError
-from gpt.files import atomic, cache_dir, digest, locked
+from gpt.files import LOCK_FILE, atomic, cache_dir, digest, locked
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -106,7 +106,13 @@ def find_files(source: str, formats: set[str]) -> list[Path]:
     path = Path(source).expanduser()
     if path.is_dir():
         visible = glob.glob("**", root_dir=path, recursive=True)  # leaves out hidden ones
-        found = [path / name for name in visible if File(Path(name)).format in formats]
+        found = [
+            path / name
+            for name in map(Path, visible)
+            if File(name).format in formats
+            # Shards and runs may be kept inside the folder of the text that they come from.
+            and not any((path / parent / LOCK_FILE).exists() for parent in name.parents[:-1])
+        ]
         problem = f"{source} holds no {', '.join(sorted(formats))} files; name others with a glob"
     else:
         found = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))

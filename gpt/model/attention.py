@@ -19,6 +19,9 @@ def fused_attention(
     q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0, mask: Tensor | None = None
 ) -> Tensor:
     """Causal attention, unless `mask` says which keys each query sees."""
+    if q.is_cuda and q.size(2) != k.size(2) and (mask is not None or q.dtype != torch.bfloat16):
+        # Of the GPU's fused kernels only flash attention shares heads, and it may not apply here.
+        k, v = (x.repeat_interleave(q.size(2) // k.size(2), dim=2) for x in (k, v))
     mixed = F.scaled_dot_product_attention(
         q.transpose(1, 2),
         k.transpose(1, 2),

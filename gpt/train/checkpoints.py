@@ -18,6 +18,7 @@ from gpt.run_folder import CHECKPOINTS, RESULT, checkpoint_folder, checkpoint_st
 FORMAT_VERSION = 1
 PROGRESS_FILE = "progress.json"
 OPTIMIZER_FILE = "optimizer.safetensors"
+STEP_FILE = "graft-step.json"
 
 
 @dataclass
@@ -29,7 +30,22 @@ class Progress:
     best_step: int | None = None
     best_val_loss: float | None = None
     evaluations_since_best: int = 0
+    evaluated_tokens: int = 0
+    awaiting_evaluation: dict[str, Any] | None = None
+    """The step's metrics so far, if a signal came before its evaluation was done."""
     counters: dict[str, Any] = field(default_factory=dict)
+
+    def note_evaluation(self, loss: float, tokens: int) -> None:
+        # Losses on different samples of the validation data cannot be compared.
+        to_beat = self.best_val_loss if tokens == self.evaluated_tokens else None
+        self.evaluations_since_best += 1
+        if to_beat is None or loss < to_beat:
+            self.best_step, self.best_val_loss, self.evaluations_since_best = self.step, loss, 0
+        self.evaluated_tokens, self.awaiting_evaluation = tokens, None
+
+    def is_finished(self, steps: int, patience: int | None) -> bool:
+        gave_up = patience is not None and self.evaluations_since_best >= patience
+        return (self.step == steps or gave_up) and not self.awaiting_evaluation
 
 
 def _crc32(path: Path) -> int:
@@ -54,7 +70,7 @@ class Checkpoints:
     ) -> None:
         for tensors in files.values():
             for name, tensor in tensors.items():
-                if not tensor.isfinite().all():
+                if not tensor.sum().isfinite():  # unlike a test of each number, takes no memory
                     raise self.diverged(f"{name} is not finite at step {progress.step}")
         try:
             (self.run / CHECKPOINTS).mkdir(exist_ok=True)
@@ -77,7 +93,9 @@ class Checkpoints:
         return f"The checkpoint of step {steps[-1]} is intact" if steps else "Nothing is saved yet"
 
     def diverged(self, what: str) -> GraftError:
-        return GraftError(f"{what}, so the run has stopped; lower optimizer.lr. {self.fallback()}")
+        return GraftError(
+            f"{what}; go on with a lower optimizer.lr and run.change_rates=true. {self.fallback()}"
+        )
 
     def _read(self, step: int, *, verify: bool) -> Progress:
         folder = checkpoint_folder(self.run, step)
@@ -134,7 +152,16 @@ class Checkpoints:
                 raise
             self.notify(f"{error}; the result is the last step instead of the best")
             step = progress.step
-        with atomic(self.run / RESULT) as folder:
+        result, earlier = self.run / RESULT, None
+        if result.exists():
+            earlier = read_versioned(result / STEP_FILE, FORMAT_VERSION)["step"]
+        if earlier == step:
+            return step
+        with atomic(result) as folder:
             left_out = shutil.ignore_patterns(OPTIMIZER_FILE, PROGRESS_FILE)
             shutil.copytree(checkpoint_folder(self.run, step), folder, ignore=left_out)
+            write_versioned(folder / STEP_FILE, FORMAT_VERSION, {"step": step})
+            if earlier is not None:  # adapters trained on it fit no other weights
+                kept = result.rename(self.run / f"{RESULT}-step-{earlier}")
+                self.notify(f"the earlier result is now {kept}")
         return step

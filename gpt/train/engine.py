@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,25 +27,26 @@ class Execution:
     """How a step is carried out. None of this changes what is learned."""
 
     dtype: torch.dtype
+    stage: int
     micro_tokens: int
     passes: int
     """Micro-batches that each rank accumulates in a step."""
+
+    @property
+    def accumulates_in_fp32(self) -> bool:
+        """Summing many bf16 gradients loses the small ones. DeepSpeed offers fp32 from stage 1."""
+        return self.dtype == torch.bfloat16 and self.passes > 1 and self.stage > 0
 
 
 def bucket_elements(groups: list[Group]) -> int:
     return min(BUCKET_ELEMENTS, sum(group.elements for group in groups))
 
 
-def accumulates_in_fp32(stage: int, execution: Execution) -> bool:
-    """Summing many bf16 gradients loses the small ones. DeepSpeed offers fp32 from stage 1."""
-    return execution.dtype == torch.bfloat16 and execution.passes > 1 and stage > 0
-
-
 def deepspeed_json(config: RunConfig, execution: Execution, groups: list[Group]) -> dict[str, Any]:
     zero, bucket = config.zero, bucket_elements(groups)
     on_host = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
     sharding: dict[str, Any] = {
-        "stage": zero.stage,
+        "stage": execution.stage,
         "reduce_bucket_size": bucket,
         "allgather_bucket_size": bucket,
         "stage3_prefetch_bucket_size": bucket,
@@ -67,7 +69,7 @@ def deepspeed_json(config: RunConfig, execution: Execution, groups: list[Group])
         "zero_force_ds_cpu_optimizer": False,  # which would need a C++ compiler
         "timers": {"throughput": {"enabled": False}},  # it waits for the GPU at every step
     }
-    if accumulates_in_fp32(zero.stage, execution):
+    if execution.accumulates_in_fp32:
         settings["data_types"] = {"grad_accum_dtype": "fp32"}
     return settings
 
@@ -90,7 +92,7 @@ class TrainingEngine:
     ) -> None:
         self.model, self.world = model, world
         deepspeed = import_deepspeed(world.device)
-        stage = config.zero.stage
+        stage = execution.stage
         if stage == 3:
             deepspeed.utils.set_z3_leaf_modules(model, [Block])  # one gather a block, not a layer
             # A block is released once its input has a gradient. Behind a frozen embedding there
@@ -99,9 +101,11 @@ class TrainingEngine:
         parameters = dict(model.named_parameters())
         exact = {name: parameters[name].detach() for group in groups for name in group.names}
         self.optimizer = ShardedOptimizer(groups, parameters)
-        self.engine, *_ = deepspeed.initialize(
-            model=model, optimizer=self.optimizer, config=deepspeed_json(config, execution, groups)
-        )
+        settings = deepspeed_json(config, execution, groups)
+        with redirect_stdout(None):  # it prints memory reports at any level of logging
+            self.engine, *_ = deepspeed.initialize(
+                model=model, optimizer=self.optimizer, config=settings
+            )
         if stage == 3:
             masters = [[flat] for flat in self.engine.optimizer.fp32_partitioned_groups_flat]
         else:
@@ -109,9 +113,9 @@ class TrainingEngine:
         self.optimizer.attach(masters, stage, world, adam_betas(config.optimizer))
         with torch.no_grad():
             for shard in self.optimizer.shards:
-                shard.import_weights(exact.__getitem__)
+                shard.import_weights(exact.pop)
 
-    def step(self, batches: list[Batch], target_count: int, rate_factor: float) -> Tensor:
+    def step(self, batches: Iterable[Batch], target_count: int, rate_factor: float) -> Tensor:
         """Learn from one global batch. Returns this rank's part of the mean loss, still on its
         device: nothing here waits for the GPU.
         """
@@ -128,13 +132,13 @@ class TrainingEngine:
         return total
 
     @torch.no_grad()
-    def summed_loss(self, batches: Iterable[Batch]) -> float:
-        """The loss of all ranks' batches, with dropout off."""
+    def summed_loss(self, batches: Iterable[Batch]) -> Tensor:
+        """With dropout off."""
         self.engine.eval()
         total = torch.zeros((), device=self.world.device, dtype=torch.float64)
         for batch in batches:
             total += batch.loss(self.engine, self.world.device)
-        return self.world.stack(total).sum().item()
+        return total
 
     def grad_norm(self) -> float | None:
         """The last step's, before clipping."""

@@ -1,14 +1,22 @@
 """Keeping a run folder to one run."""
 
+import re
 import uuid
-from pathlib import Path
 from typing import Any
 
+from gpt.config import RunConfig
 from gpt.errors import GraftError
 from gpt.files import holds_files, read_versioned, write_versioned
 from gpt.run_folder import IDENTITY_FILE, RESULT, checkpoint_steps
 
 FORMAT_VERSION = 1
+LEARNING_KEYS: Any = {
+    "run": {"seed"},
+    "train": {"batch_tokens", "sampled_softmax"},
+    "optimizer": True,
+    "schedule": True,
+}
+RATE_KEY = re.compile(r"schedule\.|optimizer\.(\w*lr|clip|weight_decay) ")
 
 
 def _differences(saved: Any, now: Any, key: str = "") -> list[str]:
@@ -19,24 +27,28 @@ def _differences(saved: Any, now: Any, key: str = "") -> list[str]:
     return [] if saved == now else [f"{key} was {saved} and is now {now}"]
 
 
-def claim_run(folder: Path, identity: dict[str, Any]) -> str:
-    """The id of the run in `folder`, which is new unless one with this `identity` can go on."""
-    path = folder / IDENTITY_FILE
+def claim_run(model_and_data: dict[str, Any], config: RunConfig) -> str:
+    """The id of the run in `run.dir`, which is new unless the same run can go on there."""
+    folder, path = config.run.dir, config.run.dir / IDENTITY_FILE
+    identity = model_and_data | config.model_dump(mode="json", include=LEARNING_KEYS)
     if not path.exists() and holds_files(folder):
         raise GraftError(f"{folder} is not empty and is not a run: choose another run.dir")
+    saved = read_versioned(path, FORMAT_VERSION) if path.exists() else {"identity": None}
+    differences = _differences(saved["identity"], identity)
     elsewhere = f"choose another run.dir (model.base={folder} starts from this one's weights)"
-    if checkpoint_steps(folder):
-        saved = read_versioned(path, FORMAT_VERSION)
-        if differences := _differences(saved["identity"], identity):
+    if not checkpoint_steps(folder):
+        if (folder / RESULT).exists():
+            raise GraftError(f"{folder} holds a finished run without its checkpoints: {elsewhere}")
+        if differences:  # nothing was saved, so nothing is lost by starting again
+            saved["id"] = uuid.uuid4().hex[:12]
+    elif differences:
+        only_rates = all(RATE_KEY.match(difference) for difference in differences)
+        if not (only_rates and config.run.change_rates):
+            way_on = "set run.change_rates=true" if only_rates else elsewhere
             raise GraftError(
                 f"{folder} holds another run: {'; '.join(differences[:3])}. "
-                f"Restore that, or {elsewhere}"
+                f"Restore that, or {way_on}"
             )
-        return str(saved["id"])
-    if (folder / RESULT).exists():
-        raise GraftError(f"{folder} holds a finished run without its checkpoints: {elsewhere}")
-    # Nothing was saved, so nothing is lost by starting again, with whatever settings.
-    saved = read_versioned(path, FORMAT_VERSION) if path.exists() else {}
-    run_id = saved["id"] if saved.get("identity") == identity else uuid.uuid4().hex[:12]
-    write_versioned(path, FORMAT_VERSION, {"id": run_id, "identity": identity})
-    return str(run_id)
+    if differences:
+        write_versioned(path, FORMAT_VERSION, {"id": saved["id"], "identity": identity})
+    return str(saved["id"])

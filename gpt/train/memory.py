@@ -12,10 +12,12 @@ from gpt.model.attention import fused_attention
 from gpt.model.loss import chunk_rows
 from gpt.model.positions import rotation_at
 from gpt.model.transformer import GPT, count_parameters
-from gpt.train.engine import Execution, accumulates_in_fp32, bucket_elements
+from gpt.train.engine import Execution, bucket_elements
 from gpt.train.groups import Group
 
 FP32, FP64 = 4, 8
+BF16_REDUCE_ELEMENTS = 500_000_000
+"""What stage 1 sends at once when it sums bf16 gradients in fp32, whatever the bucket size."""
 Parts = dict[str, float]
 
 
@@ -58,6 +60,9 @@ class Footprint:
         """Bytes by part, at whichever moment of a step needs the most."""
         moments = (self._end_of_forward(), self._end_of_backward(), self._optimizer_step())
         parts = self._lasting() | max(moments, key=lambda moment: sum(moment.values()))
+        # DeepSpeed puts the whole model on each device before it shares anything out.
+        start_up: Parts = {"weights at start-up": count_parameters(self.model) * self._bytes}
+        parts = max(parts, start_up, key=lambda moment: sum(moment.values()))
         return {name: round(size) for name, size in parts.items()}
 
     @cached_property
@@ -70,7 +75,7 @@ class Footprint:
 
     @property
     def _stage(self) -> int:
-        return self.config.zero.stage
+        return self.execution.stage
 
     @property
     def _offloaded(self) -> bool:
@@ -103,62 +108,67 @@ class Footprint:
 
     def _gradients(self, *, first_pass: bool) -> float:
         """`first_pass` is before any backward pass, when only buffers that last are there."""
-        whole, in_fp32 = self._trainable, accumulates_in_fp32(self._stage, self.execution)
+        whole, in_fp32 = self._trainable, self.execution.accumulates_in_fp32
         size = FP32 if in_fp32 else self._bytes
         if self.config.zero.offload_optimizer:
-            unreduced = (
-                (self._stage == 1 and not first_pass) * (self._bytes + FP32 * in_fp32) * whole
-            )
-            on_host = (
-                (FP32 + size * (self.execution.passes > 1 or self._stage == 3)) * whole / self.ranks
-            )
-            return unreduced + on_host * (self.device_type == "cpu")
+            is_unreduced = self._stage == 1 and not first_pass
+            on_host = (2 * FP32 + self._bytes) * whole / self.ranks * (not self._offloaded)
+            return is_unreduced * (self._bytes + FP32 * in_fp32) * whole + on_host
         if self._stage == 3:
             return size * whole / self.ranks
         if self._stage == 1 and in_fp32:
             return (FP32 + self._bytes) * whole
         return 0 if first_pass else size * whole / (self.ranks if self._stage == 2 else 1)
 
-    def _buffers(self) -> float:
-        """For sending gradients and, at stage 3, for the weights in use."""
-        bucket = bucket_elements(self.groups) * self._bytes
+    @property
+    def _bucket(self) -> int:
+        return bucket_elements(self.groups) * self._bytes
+
+    def _gathered(self) -> float:
+        """Stage 3's lasting bucket, and the weights that it has fetched for use."""
         if self._stage < 3:
-            return bucket
+            return 0
+        if self.ranks == 1 and not self.config.zero.offload_parameters:
+            return self._bucket
         block = count_parameters(self.model.model.layers[0])
-        in_use = max(self.model.lm_head.weight.numel(), block) * self._bytes
-        return bucket + min(count_parameters(self.model) * self._bytes, in_use + bucket)
+        in_use = max(self.model.lm_head.weight.numel(), block) * self._bytes + self._bucket
+        return self._bucket + min(count_parameters(self.model) * self._bytes, in_use)
 
     def _end_of_forward(self) -> Parts:
-        shape, tokens, head = (
-            self.model.shape,
-            self.execution.micro_tokens,
-            self.model.lm_head.weight,
-        )
+        shape, head = self.model.shape, self.model.lm_head.weight
+        tokens, on_cpu = self.execution.micro_tokens, self.device_type == "cpu"
         stream, block = shape.width * self._bytes, self.block_bytes
-        if shape.dropout and self.device_type == "cpu":  # no fused kernel for this
+        if shape.dropout and on_cpu:  # no fused kernel for this
             block += 3 * FP32 * shape.query_heads * self.sequence_length
         logits = min(tokens, chunk_rows(len(head), self.device_type)) * len(head)
         halves = self._bytes < FP32
         loss = logits * (FP32 + 2 * self._bytes * halves) + tokens * 2 * stream
-        loss += head.requires_grad * head.numel() * (FP32 + self._bytes * halves)
+        loss += head.requires_grad * head.numel() * (FP32 + halves * (self._bytes + FP32 * on_cpu))
         # Going back through a block takes a few gradients of its widest layer.
         undoing: float = tokens * 3 * shape.inner_width * self._bytes
+        undoing += self._bucket * (self._stage == 2)
         if self.config.train.activation_checkpointing:
             block, undoing = stream, undoing + tokens * block
+        accumulating = self.execution.passes > 1
+        waiting = self._stage == 1 and accumulating and not self.execution.accumulates_in_fp32
         return {
-            "gradients": self._gradients(first_pass=self.execution.passes == 1),
+            "gradients": self._gradients(first_pass=not accumulating),
             "activations": tokens * (shape.layers * block + stream + shape.width * FP32),
-            "working space": max(
-                loss + self._buffers() * (self._stage == 3),
-                undoing + self._buffers() * (self._stage >= 2),
-            ),
+            "working space": max(loss, undoing) + self._gathered() + self._bucket * waiting,
         }
 
     def _end_of_backward(self) -> Parts:
-        return {
-            "gradients": self._gradients(first_pass=False),
-            "working space": self._largest * self._bytes + self._buffers(),
-        }
+        gradients, in_fp32 = self._gradients(first_pass=False), self.execution.accumulates_in_fp32
+        # A tied head's gradient waits for the embedding's, and is then added to it.
+        working: float = self._largest * self._bytes * (1 + self.model.shape.tied_head)
+        accumulating = self.execution.passes > 1
+        if self._stage == 1 and in_fp32 and not self.config.zero.offload_optimizer:
+            working = (FP32 + self._bytes) * min(self._trainable, BF16_REDUCE_ELEMENTS)
+        elif self._stage in (1, 2):
+            working += self._bucket
+        if self._stage == 2 and accumulating and not (in_fp32 or self._offloaded):
+            working += self._bytes * self._trainable / self.ranks  # this pass's, beside the sum
+        return {"gradients": gradients, "working space": working + self._gathered()}
 
     def _optimizer_step(self) -> Parts:
         sharing = self.ranks if self._stage else 1
@@ -170,5 +180,7 @@ class Footprint:
         for group in self.groups:
             copies = 4.5 if group.rule else 1 * (self._stage > 0)
             working.append(copies * FP32 * group.elements / sharing)
-        lasting_bucket = bucket_elements(self.groups) * self._bytes * (self._stage == 3)
-        return {"gradients": gradients, "working space": max(working) + lasting_bucket}
+        return {
+            "gradients": gradients,
+            "working space": max(working) + self._bucket * (self._stage == 3),
+        }

@@ -8,11 +8,13 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import yaml
 
 from gpt.config import RunConfig
 from gpt.data.sources import without_secrets
+from gpt.errors import GraftError
 from gpt.files import atomic, write_text
 from gpt.hardware import GIB, find_card
 from gpt.run_folder import CONFIG_FILE, METRICS_FILE, PLOT_FILE
@@ -68,7 +70,8 @@ class Monitor:
         resolved["data"]["path"] = [without_secrets(path) for path in resolved["data"]["path"]]
         write_text(self.folder / CONFIG_FILE, yaml.safe_dump(resolved, sort_keys=False))
         # Steps after the checkpoint are about to be done, and logged, again.
-        kept = (row for row in read_metrics(self.folder) if row["step"] <= progress.step)
+        logged = progress.step - bool(progress.awaiting_evaluation)
+        kept = (row for row in read_metrics(self.folder) if row["step"] <= logged)
         write_text(self.folder / METRICS_FILE, "".join(json.dumps(row) + "\n" for row in kept))
         self.wandb.start(run_id, resolved, new=progress.step == 0)
 
@@ -82,7 +85,7 @@ class Monitor:
         say(
             f"{self.summary}; {self.job.steps:,} steps of {self.config.train.batch_tokens:,} "
             f"tokens (accumulation {execution.passes}) on {self.world.size} x "
-            f"{self.world.device.type}, ZeRO-{self.config.zero.stage}, "
+            f"{self.world.device.type}, ZeRO-{execution.stage}, "
             f"{str(execution.dtype).removeprefix('torch.')}"
         )
         if progress.step:
@@ -116,21 +119,25 @@ class Monitor:
     def _peak_memory(self) -> int:
         if self.on_gpu:
             return torch.cuda.max_memory_allocated()
-        import psutil
-
         return int(psutil.Process().memory_info().rss)
 
     def record(self, row: Metrics, samples: list[tuple[str, str]]) -> None:
         if "val_loss" in row:
             row["val_bits_per_byte"] = row["val_loss"] * self.val_tokens_per_byte / math.log(2)
-        with (self.folder / METRICS_FILE).open("a") as metrics:
-            metrics.write(json.dumps(row) + "\n")
+        try:
+            with (self.folder / METRICS_FILE).open("a") as metrics:
+                metrics.write(json.dumps(row) + "\n")
+            if "val_loss" in row:
+                plot_losses(self.folder)
+        except OSError as error:
+            raise GraftError(
+                f"could not log step {row['step']} in {self.folder}: {error.strerror}. "
+                "What was saved before is intact"
+            ) from None
         say(progress_line(row, self.job.steps))
         for prompt, text in samples:
             say(f"  {prompt[-60:]!r} -> {text!r}")
         self.wandb.log(row, samples)
-        if "val_loss" in row:
-            plot_losses(self.folder)
 
     def close(self) -> None:
         self.wandb.finish()

@@ -40,16 +40,18 @@ class Shard:
 
     def _cut(self, lookup: Lookup, suffix: str = "") -> list[Tensor]:
         whole = [lookup(name + suffix).flatten() for name in self.group.names]
-        return self.partition.cut(torch.cat(whole))
+        return self.partition.cut(whole[0] if len(whole) == 1 else torch.cat(whole))
 
     def export_weights(self) -> list[Tensor]:
-        return self.partition.unflatten(self.partition.join(self.masters))
+        return self.partition.whole(self.masters)
 
     def import_weights(self, lookup: Lookup) -> None:
         """Restore the bits that the masters lost by being made from 16-bit weights."""
         for master, exact in zip(self.masters, self._cut(lookup), strict=True):
-            exact = exact.to(master)
-            if exact.shape != master.shape or not torch.allclose(exact, master, 2**-7, 1e-7):
+            spots = slice(None, None, master.numel() // 4096 | 1)
+            if exact.shape != master.shape or not torch.allclose(
+                exact.view(-1)[spots], master.view(-1)[spots].cpu(), rtol=2**-7, atol=1e-7
+            ):
                 raise RuntimeError("this DeepSpeed release lays parameters out in an unknown way")
             master.copy_(exact)
 
@@ -84,7 +86,7 @@ class AdamShard(Shard):
 
     def export_state(self) -> Iterator[tuple[str, list[Tensor]]]:
         for key, pieces in self.state.items():
-            yield key, self.partition.unflatten(self.partition.join(pieces))
+            yield key, self.partition.whole(pieces)
 
     def import_state(self, lookup: Lookup) -> None:
         for key, pieces in self.state.items():

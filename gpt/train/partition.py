@@ -39,10 +39,11 @@ class Partition:
     @cached_property
     def _slices(self) -> list[tuple[int, int]]:
         """The length of each stretch that is cut up, and of one rank's slice of it."""
-        if self.stage == 3:
+        if self.stage == 3 and self.world.size > 1:
             return [(size, -(-size // self.world.size)) for size in self._sizes]
         total = sum(self._sizes)
-        return [(total, 2 * -(-total // (2 * self.world.size)))]  # ZeRO keeps slices even
+        multiple = 1 if self.stage == 3 else 2  # stages 1 and 2 keep slices even
+        return [(total, multiple * -(-total // (multiple * self.world.size)))]
 
     def join(self, pieces: list[Tensor]) -> Tensor:
         """All parameters' values, end to end. Every rank must call this."""
@@ -55,7 +56,7 @@ class Partition:
     def cut(self, joined: Tensor) -> list[Tensor]:
         """This rank's pieces: the reverse of `join`."""
         if self.stage == 0:
-            return self.unflatten(joined)
+            return self._unflatten(joined)
         stretches, rank = joined.split([size for size, _ in self._slices]), self.world.rank
         mine = [
             _padded(stretch[rank * part : (rank + 1) * part], part)
@@ -63,7 +64,15 @@ class Partition:
         ]
         return [mine[0] if len(mine) == 1 else torch.cat(mine)]
 
-    def unflatten(self, joined: Tensor) -> list[Tensor]:
+    def whole(self, pieces: list[Tensor]) -> list[Tensor]:
+        """Each parameter's values in its own shape. Every rank must call this."""
+        return (
+            [piece.detach() for piece in pieces]
+            if self.stage == 0
+            else self._unflatten(self.join(pieces))
+        )
+
+    def _unflatten(self, joined: Tensor) -> list[Tensor]:
         parts = joined.split(self._sizes)
         return [part.view(shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
@@ -76,9 +85,8 @@ class Partition:
     @cached_property
     def _slice_is_share(self) -> bool:
         """The usual case, in which nothing has to be sent."""
-        sliced_whole = self.stage in (1, 2) or (self.stage == 3 and self.world.size == 1)
-        slice_length = sum(part for _, part in self._slices)
-        return sliced_whole and slice_length == self.share_size * self._sizes[0]
+        one_slice = self.stage > 0 and len(self._slices) == 1
+        return one_slice and self._slices[0][1] == self.share_size * self._sizes[0]
 
     def share_of(self, stacked: Tensor) -> Tensor:
         """This rank's entries of a tensor with one for each matrix, filled up with zeros."""

@@ -7,10 +7,11 @@ import psutil
 import torch
 
 from gpt.errors import GraftError
-from gpt.hardware import CARDS, DTYPES, GIB, default_device, find_card, pick_dtype
+from gpt.hardware import CARDS, DTYPES, GIB, Card, default_device, find_card, pick_dtype
 from gpt.train.sizing import CUDA_OVERHEAD, Workload, memory_advice
 
 ASSUMED_MFU = 0.4
+UNLISTED_TFLOPS = 50
 ASSUMED_CPU_FLOPS_A_CORE = 2.5e10
 
 
@@ -73,7 +74,7 @@ class Plan:
             ("fits", f"{verdict} ({self.available_bytes / GIB:.1f} GiB is free for tensors)"),
             ("estimated time", f"{duration}, assuming {self.assumption}; not a measurement"),
         ]
-        return "\n".join(f"{label:19}{value}" for label, value in rows)
+        return "\n".join(f"{label:23}{value}" for label, value in rows)
 
 
 def _duration(seconds: float) -> str:
@@ -86,14 +87,20 @@ def _duration(seconds: float) -> str:
 def make_plan(workload: Workload, steps: int | None, device: str | None, ranks: int) -> Plan:
     """`device` is a card's name or `cpu`; None is what this machine has."""
     config = workload.config
-    if device is None:
-        device = torch.cuda.get_device_name() if default_device().type == "cuda" else "cpu"
+    local_card = None
+    if device is None and default_device().type == "cuda":
+        found = torch.cuda.get_device_properties()
+        device, local_card = (
+            found.name,
+            Card(found.total_memory / GIB, UNLISTED_TFLOPS, found.major >= 8),
+        )
+    device = device or "cpu"
     if device == "cpu":
         dtype = pick_dtype(config.train.precision, torch.device("cpu"))
         available = psutil.virtual_memory().total // ranks
         flops = ASSUMED_CPU_FLOPS_A_CORE * torch.get_num_threads()
         assumption = f"{flops / 1e9:.0f} GFLOP/s"
-    elif card := find_card(device):
+    elif card := find_card(device) or local_card:
         fastest = torch.bfloat16 if card.has_bfloat16 else torch.float16
         dtype = DTYPES.get(config.train.precision, fastest)
         available = int(card.memory_gib * GIB) - CUDA_OVERHEAD

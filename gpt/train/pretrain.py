@@ -12,7 +12,7 @@ from gpt.model.store import StoredModel, describe_model, open_model
 from gpt.model.transformer import GPT
 from gpt.train.checkpoints import Progress
 from gpt.train.job import Job
-from gpt.train.trainer import train
+from gpt.train.run import train
 
 
 def run_shape(

@@ -1,10 +1,13 @@
 """Fitting a run to its hardware: number format, micro-batch, and whether to compile."""
 
 import shutil
+import sysconfig
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from importlib.util import find_spec
+from pathlib import Path
 
 import psutil
 import torch
@@ -83,11 +86,13 @@ class Workload:
     def fit(self, dtype: torch.dtype, ranks: int, device_type: str, budget: float) -> Execution:
         """The configured micro-batch or, for `auto`, the largest that fits `budget` bytes."""
         settings, length = self.config.train, self.sequence_length
+        # At stage 0 DeepSpeed unscales fp16 gradients that it has never scaled.
+        stage = max(self.config.zero.stage, int(dtype == torch.float16))
 
         def execution(sequences: int) -> Execution:
             passes = passes_needed(settings.batch_tokens, sequences * length, ranks)
             evened = passes_needed(settings.batch_tokens, passes * length, ranks)
-            return Execution(dtype, evened * length, passes)
+            return Execution(dtype, stage, evened * length, passes)
 
         if settings.micro_batch != "auto":
             return execution(settings.micro_batch)
@@ -113,18 +118,35 @@ class Workload:
             budget = psutil.virtual_memory().total // world.size
         return self.fit(dtype, world.size, device.type, min(world.collect(budget)))
 
-    def worth_compiling(self, job: Job, device: torch.device) -> bool:
+    def worth_compiling(
+        self, job: Job, device: torch.device, notify: Callable[[str], None]
+    ) -> bool:
         settings = self.config.train
-        if settings.compile != "auto":
-            return settings.compile
         flops = self.flops_per_token * settings.batch_tokens * job.steps
-        return (
+        pays = (
             flops >= COMPILE_FROM_FLOPS[device.type]
             and job.fixed_shapes
             and self.config.zero.stage < 3  # which swaps the weights under a compiled graph
-            and shutil.which("gcc" if device.type == "cuda" else "g++") is not None
-            and (device.type == "cpu" or torch.cuda.get_device_capability(device) >= (8, 0))
         )
+        if not (pays if settings.compile == "auto" else settings.compile):
+            return False
+        if (missing := _missing_for_compiling(device)) and settings.compile is True:
+            raise GraftError(f"train.compile=true needs {missing}")
+        if missing:
+            notify(f"running uncompiled, which is slower: torch.compile needs {missing}")
+        return not missing
+
+
+def _missing_for_compiling(device: torch.device) -> str | None:
+    on_gpu = device.type == "cuda"
+    needs = {
+        "gcc and g++": shutil.which("gcc") and shutil.which("g++"),
+        "Python's headers (python3-dev)": Path(sysconfig.get_path("include"), "Python.h").exists(),
+        "Triton": not on_gpu or find_spec("triton"),
+        "a card from the Ampere series on": not on_gpu
+        or torch.cuda.get_device_capability() >= (8, 0),
+    }
+    return next((need for need, is_met in needs.items() if not is_met), None)
 
 
 def memory_advice(config: RunConfig) -> str:

@@ -2,15 +2,16 @@
 
 import atexit
 import os
-import sys
+import socket
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -49,11 +50,12 @@ class World:
             dist.all_gather_object(values, value, group=self.control)
         return values
 
-    def any(self, flag: bool) -> bool:
-        votes = torch.tensor(int(flag))
-        if self.size > 1:
-            dist.all_reduce(votes, group=self.control)
-        return bool(votes)
+    def largest(self, number: int) -> int:
+        if self.size == 1:
+            return number
+        votes = torch.tensor(int(number))
+        dist.all_reduce(votes, dist.ReduceOp.MAX, group=self.control)
+        return int(votes)
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -77,6 +79,15 @@ class World:
         return shared
 
 
+def _interface_towards(host: str) -> str | None:
+    with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 1))  # picks a route and sends nothing
+        for name, addresses in psutil.net_if_addrs().items():
+            if any(address.address == probe.getsockname()[0] for address in addresses):
+                return str(name)
+    return None
+
+
 @cache
 def join_world() -> World:
     """Join the group that torchrun or deepspeed set up, or form a group of one."""
@@ -84,18 +95,18 @@ def join_world() -> World:
     launched = "MASTER_ADDR" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
     if not launched:  # without these DeepSpeed looks for MPI
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
-    on_one_machine = not launched or os.environ["MASTER_ADDR"].startswith(("127.", "localhost"))
-    if on_one_machine and sys.platform == "linux":  # no need to listen to any other
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    # Left to itself gloo listens wherever the host name points: often an address that other
+    # machines cannot reach, or one that they can when there is no need.
+    if interface := _interface_towards(os.environ["MASTER_ADDR"] if launched else "127.0.0.1"):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("LOCAL_SIZE", 1)))
     if device.type == "cuda":
         index = int(os.environ["LOCAL_RANK"])
         if index >= torch.cuda.device_count():
             raise GraftError(f"more ranks than GPUs: this machine has {torch.cuda.device_count()}")
         device = torch.device("cuda", index)
         torch.cuda.set_device(device)
-    elif (
-        neighbours := int(os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("LOCAL_SIZE", 1)))
-    ) > 1:
+    elif neighbours > 1:
         torch.set_num_threads(max(1, (os.cpu_count() or 1) // neighbours))
     # torch 2.13 renamed collectives that DeepSpeed calls, and that 2.11 has no other name for.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)

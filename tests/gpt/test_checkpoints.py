@@ -3,6 +3,7 @@ import math
 import os
 import resource
 import shutil
+import signal
 
 import pytest
 import torch
@@ -13,8 +14,10 @@ from gpt.errors import GraftError, Interrupted
 from gpt.files import locked
 from gpt.model.store import open_model
 from gpt.run_folder import checkpoint_folder, checkpoint_steps
-from gpt.train.engine import TrainingEngine
+from gpt.train.checkpoints import Progress
+from gpt.train.engine import TrainingEngine, import_deepspeed
 from gpt.train.monitor import read_metrics
+from gpt.train.sizing import Workload
 from tests.helpers import curve, last_tensors, run_pretrain, run_sft
 
 EVERY_TWO = "train.checkpoint_every=2"
@@ -76,12 +79,82 @@ def test_a_signal_saves_and_the_same_command_resumes_exactly(
     tmp_path, monkeypatch, corpus, number, keys
 ):
     unbroken = run_pretrain(tmp_path / "unbroken", corpus, *keys.split())
-    signal_during_step(monkeypatch, 3, number)
+    signal_during_step(monkeypatch, 4, number)
     with pytest.raises(Interrupted):
         run_pretrain(tmp_path / "run", corpus, *keys.split())
     assert checkpoint_steps(tmp_path / "run")[-1] == 3
     assert open_model(tmp_path / "run").folder.name == "step-00000003"
     assert_identical(run_pretrain(tmp_path / "run", corpus, *keys.split()), unbroken)
+
+
+@pytest.mark.parametrize(("call", "step"), [(6, 1), (18, 4), (39, 8)])
+def test_a_signal_inside_a_step_or_an_evaluation_stops_at_the_next_pass(
+    tmp_path, monkeypatch, corpus, call, step
+):
+    keys = [
+        corpus,
+        "train.micro_batch=2",
+        "train.eval_every=4",
+        "train.eval_tokens=128",
+        "zero.stage=3",
+    ]
+    unbroken, original, calls = run_pretrain(tmp_path / "unbroken", *keys), Batch.loss, []
+
+    def signalled(*arguments):
+        calls.append(None)
+        if len(calls) == call:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return original(*arguments)
+
+    monkeypatch.setattr(Batch, "loss", signalled)
+    with pytest.raises(Interrupted):
+        run_pretrain(tmp_path / "run", *keys)
+    assert (len(calls), checkpoint_steps(tmp_path / "run")[-1]) == (call, step)
+    assert_identical(run_pretrain(tmp_path / "run", *keys), unbroken)
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_fp16_skips_overflows_and_resumes_with_its_loss_scale(
+    tmp_path, monkeypatch, corpus, finished, stage
+):
+    # Both refuse fp16 on a CPU, though the arithmetic is there.
+    accelerator = import_deepspeed(torch.device("cpu")).get_accelerator()
+    monkeypatch.setattr(accelerator, "is_fp16_supported", lambda: True)
+    monkeypatch.setattr(
+        Workload, "fit_device", lambda self, _: self.fit(torch.float16, 1, "cpu", 2**40)
+    )
+    keys, original = [corpus, f"zero.stage={stage}"], Batch.loss
+    half = run_pretrain(tmp_path / "half", *keys)
+    norms, expected = ([row["grad_norm"] for row in read_metrics(run)] for run in (half, finished))
+    assert norms == pytest.approx(expected, rel=0.02)
+
+    monkeypatch.setattr(Batch, "loss", lambda *arguments: 20 * original(*arguments))
+    unbroken = run_pretrain(tmp_path / "unbroken", *keys)
+    counters = json.loads((checkpoint_folder(unbroken, 8) / "progress.json").read_text())[
+        "counters"
+    ]
+    assert 0 < counters["optimizer_steps"] < 8
+    signal_during_step(monkeypatch, 4, signal.SIGTERM)
+    with pytest.raises(Interrupted):
+        run_pretrain(tmp_path / "run", *keys)
+    assert_identical(run_pretrain(tmp_path / "run", *keys), unbroken)
+
+
+def test_rates_change_on_resuming_only_when_asked(run, corpus):
+    keys = [corpus, "train.max_steps=10", "optimizer.lr=0.001"]
+    with pytest.raises(GraftError, match=r"set run\.change_rates=true"):
+        run_pretrain(run, *keys)
+    assert read_metrics(run_pretrain(run, *keys, "run.change_rates=true"))[-1]["lr"] < 0.001
+    with pytest.raises(GraftError, match=r"optimizer\.name"):
+        run_pretrain(run, *keys, "run.change_rates=true", "optimizer.name=adamw")
+
+
+def test_losses_on_different_validation_samples_are_not_compared():
+    progress = Progress(step=1)
+    progress.note_evaluation(2.0, tokens=100)
+    progress.step = 2
+    progress.note_evaluation(2.5, tokens=900)
+    assert progress.best_step == 2
 
 
 def test_fine_tuning_resumes_exactly(tmp_path, monkeypatch, sft_keys):
@@ -197,9 +270,12 @@ def test_a_folder_that_is_in_use_or_is_not_a_run_is_refused(tmp_path, corpus):
 
 
 def test_a_finished_run_is_extended_or_continued_on_new_data(tmp_path, run, corpus):
-    before = read_metrics(run)
+    before, fingerprint = read_metrics(run), open_model(run).fingerprint
     extended = read_metrics(run_pretrain(run, corpus, "train.max_steps=30"))
     assert extended[:8] == before
+    assert (
+        open_model(run / "result-step-8").fingerprint == fingerprint != open_model(run).fingerprint
+    )
     assert extended[-1]["val_loss"] < before[-1]["val_loss"]
     (tmp_path / "new.txt").write_text("the function returns a list. " * 200)
     continued = run_pretrain(
@@ -211,8 +287,8 @@ def test_a_finished_run_is_extended_or_continued_on_new_data(tmp_path, run, corp
 def test_the_best_checkpoint_is_kept_and_is_the_result_and_patience_stops(
     tmp_path, monkeypatch, corpus
 ):
-    losses = iter([900, 500, 600, 700, 800, 900])
-    monkeypatch.setattr(TrainingEngine, "summed_loss", lambda *_: next(losses))
+    losses = iter([900.0, 500.0, 600.0, 700.0, 800.0, 900.0])
+    monkeypatch.setattr(TrainingEngine, "summed_loss", lambda *_: torch.tensor(next(losses)))
     run = run_pretrain(
         tmp_path, corpus, "train.eval_every=1", "train.checkpoint_every=1", "train.patience=4"
     )

@@ -1,5 +1,7 @@
 """Training through DeepSpeed against plain PyTorch loops that share no code with the trainer."""
 
+import shutil
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -124,6 +126,20 @@ def test_muon_in_bf16_moves_weights_as_torch_does(shape):
         ours -= Muon(0.95, torch.bfloat16).direction(theirs.grad[None].clone(), state, step)[0]
         optimizer.step()
     assert (ours - theirs).norm() < 0.03 * theirs.norm()
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_compiling_changes_no_loss(tmp_path, corpus):
+    keys = [
+        corpus,
+        "train.micro_batch=7",
+        "train.eval_every=4",
+        "train.activation_checkpointing=true",
+    ]
+    torch._dynamo.utils.counters.clear()
+    compiled = curve(run_pretrain(tmp_path / "compiled", *keys, "train.compile=true"))
+    assert compiled == pytest.approx(curve(run_pretrain(tmp_path / "eager", *keys)), abs=1e-4)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2  # all blocks, and the loss
 
 
 def test_schedules():

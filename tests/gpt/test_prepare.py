@@ -166,6 +166,8 @@ def test_an_interrupted_preparation_resumes_to_the_same_shards(tmp_path, monkeyp
         prepare.prepare(job, tmp_path / "broken")
     with pytest.raises(GraftError, match="partly prepared"):
         open_shards(tmp_path / "broken")
+    with pytest.raises(GraftError, match="other sources or settings"):
+        prepare.prepare(Preparation(paths, ASCII), tmp_path / "broken")
     before = len(seen)
     prepare.prepare(job, tmp_path / "broken")
     assert len(seen) - before < 150
@@ -210,6 +212,13 @@ def test_shards_are_never_overwritten_or_used_with_another_tokenizer(tmp_path, g
         corpus_of(out, tokenizer=None)
 
 
+def test_shards_may_be_kept_inside_the_folder_of_their_text(tmp_path, graft):
+    write_jsonl(tmp_path / "a.jsonl", RECORDS)
+    for _ in range(2):
+        assert graft("prepare", tmp_path, "--out", tmp_path / "out", "--tokenizer=char")[0] == 0
+    assert all_texts(corpus_of(tmp_path / "out")) == sorted(TEXTS)
+
+
 def test_llmc_and_nanogpt_files_are_read_as_they_are(tmp_path):
     tokens = np.array(load_tokenizer("gpt2").encode(" ".join(TEXTS)), "<u2")
     header = np.array([20240520, 1, len(tokens)] + [0] * 253, "<i4").tobytes()
@@ -224,6 +233,8 @@ def test_llmc_and_nanogpt_files_are_read_as_they_are(tmp_path):
     for source in ("llmc", "llmc/*.bin", "nano"):
         (split,) = corpus_of(tmp_path / source, tokenizer=None).splits
         assert ids_of(split.train) == ids_of(split.val) == tokens.tolist()
+    (split,) = corpus_of(*tmp_path.glob("nano/*"), tokenizer=None).splits
+    assert len(split.train) == len(split.val) == len(tokens)
 
 
 def test_nanogpt_characters_are_read_without_unpickling(tmp_path):

@@ -1,0 +1,65 @@
+"""This rank's share of each step's rows, ready before the step starts."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from gpt.data.batches import Batch, Row, collate, deal, passes_needed
+from gpt.data.order import draw
+from gpt.data.shortlist import EXACT_SHARE, draw_shortlist
+from gpt.model.loss import Shortlist
+from gpt.train.engine import Execution
+from gpt.train.job import Job
+from gpt.train.world import World
+
+
+@dataclass(frozen=True)
+class Step:
+    batches: list[Batch]
+    tokens: int
+    target_count: int
+    """Like `tokens`, over all ranks."""
+
+
+@dataclass(frozen=True)
+class Loader:
+    job: Job
+    execution: Execution
+    world: World
+    seed: int
+    shortlist_size: int | None
+
+    def steps(self, first: int) -> Iterator[Step]:
+        """Each is read while the one before it runs."""
+        with ThreadPoolExecutor(1) as reader:
+            coming = reader.submit(self._load, first)
+            for index in range(first, self.job.steps):
+                step, coming = coming.result(), reader.submit(self._load, index + 1)
+                yield step
+
+    def validation(self) -> Iterator[Batch]:
+        rows = self.job.feed.validation
+        tokens = sum(row.length for row in rows)
+        return self._share(
+            rows, passes_needed(tokens, self.execution.micro_tokens, self.world.size)
+        )
+
+    def _load(self, index: int) -> Step:
+        if self.world.device.type == "cuda":  # a new thread would pin through GPU 0
+            torch.cuda.set_device(self.world.device)
+        rows, shortlist = self.job.feed.rows(index), None
+        if self.shortlist_size and index + 1 <= (1 - EXACT_SHARE) * self.job.steps:
+            vocabulary, seed = self.job.model.shape.embedding_rows, draw(self.seed, index, "tokens")
+            shortlist = draw_shortlist(rows, vocabulary, self.shortlist_size, seed)
+        batches = list(self._share(rows, self.execution.passes, shortlist))
+        return Step(batches, sum(row.length for row in rows), sum(row.target_count for row in rows))
+
+    def _share(
+        self, rows: list[Row], passes: int, shortlist: Shortlist | None = None
+    ) -> Iterator[Batch]:
+        for hand in deal(rows, passes * self.world.size)[self.world.rank :: self.world.size]:
+            batch = replace(collate(hand), shortlist=shortlist)
+            yield batch.map(Tensor.pin_memory) if self.world.device.type == "cuda" else batch

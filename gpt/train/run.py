@@ -1,0 +1,86 @@
+"""A run from start to end: claim its folder, resume if it can, train, and publish the result."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+
+from safetensors import safe_open
+
+from gpt.config import RunConfig
+from gpt.errors import GraftError
+from gpt.files import locked, write_text
+from gpt.model.store import read_tensors
+from gpt.run_folder import IDENTITY_FILE, RESULT, checkpoint_folder
+from gpt.train.checkpoints import OPTIMIZER_FILE, Checkpoints, Progress
+from gpt.train.engine import Execution, TrainingEngine
+from gpt.train.identity import claim_run
+from gpt.train.job import Job
+from gpt.train.loader import Loader
+from gpt.train.monitor import Monitor, say
+from gpt.train.sizing import Workload, explaining_out_of_memory
+from gpt.train.trainer import Trainer
+from gpt.train.world import World, join_world
+
+
+def train(build_job: Callable[[], Job], config: RunConfig) -> Progress:
+    folder = config.run.dir
+    checkpoints = Checkpoints(folder, config.train.keep_checkpoints, say)
+    with ExitStack() as cleanup, explaining_out_of_memory(config):
+        world = join_world()
+        with world.together():
+            job = build_job()
+        workload = Workload(job.model, job.sequence_length, job.from_scratch, config)
+        execution = workload.fit_device(world)
+        world.on_leader(lambda: cleanup.enter_context(locked(folder)))
+        run_id, progress = world.on_leader(lambda: _open_folder(job, config, checkpoints))
+        if world.largest(not (folder / IDENTITY_FILE).exists()):
+            raise GraftError(f"run.dir must be a folder that all machines share: {folder}")
+
+        if not progress.is_finished(job.steps, config.train.patience):
+            if compiled := workload.worth_compiling(job, world.device, say):
+                job.model.compile_blocks()
+            engine = _start_engine(job, workload, execution, progress, world)
+            cleanup.enter_context(closing(engine))
+            monitor = cleanup.enter_context(
+                closing(Monitor(config, job, workload, execution, world))
+            )
+            world.on_leader(lambda: monitor.start(run_id, progress))
+            loader = Loader(job, execution, world, config.run.seed, workload.shortlist_size)
+            Trainer(
+                job, config, world, engine, loader, monitor, checkpoints, progress, compiled
+            ).run()
+
+        step = world.on_leader(lambda: checkpoints.publish(progress))
+        score = f" (val loss {progress.best_val_loss:.4f})" if step == progress.best_step else ""
+        say(f"finished: {folder / RESULT} holds step {step}{score}")
+        return progress
+
+
+def _open_folder(job: Job, config: RunConfig, checkpoints: Checkpoints) -> tuple[str, Progress]:
+    run_id, progress = claim_run(job.identity, config), checkpoints.newest()
+    if progress.step > job.steps:
+        raise GraftError(
+            f"{config.run.dir} is at step {progress.step}, past the {job.steps} asked for: "
+            "raise train.max_steps or choose another run.dir"
+        )
+    for name, text in job.run_files.items():
+        write_text(config.run.dir / name, text)
+    return run_id, progress
+
+
+def _start_engine(
+    job: Job, workload: Workload, execution: Execution, progress: Progress, world: World
+) -> TrainingEngine:
+    config, model = workload.config, job.model
+    saved = checkpoint_folder(config.run.dir, progress.step)
+    if progress.step:
+        weights = read_tensors(saved / job.weights_file)
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                parameter.detach().copy_(weights[job.stored_name(name)])
+    model.model.recompute_activations = config.train.activation_checkpointing
+    groups = workload.groups(execution.dtype, world.size)
+    engine = TrainingEngine(model, groups, config, execution, world)
+    if progress.step:
+        with safe_open(saved / OPTIMIZER_FILE, "pt") as state:
+            engine.import_state(state.get_tensor, progress.counters)
+    return engine
