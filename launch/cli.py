@@ -1,6 +1,8 @@
 """The `graft` command. Each command imports what it needs, so that `--help` answers at once."""
 
+import io
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -196,5 +198,7 @@ def inspect(adapter: str) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model can write what the locale cannot show
+        sys.stdout.reconfigure(errors="backslashreplace")
     with exiting_cleanly():
         app(arguments, prog_name="graft")

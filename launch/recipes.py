@@ -51,6 +51,7 @@ def read_recipe(recipe: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
         raise GraftError(f"{recipe} is not UTF-8 text: save it again as UTF-8") from None
     if not isinstance(keys, dict):
         raise GraftError(f"{recipe} must hold sections such as `run:` and `data:`")
+    keys = {section: value for section, value in keys.items() if value is not None}
     for override in overrides:
         _apply(keys, override)
     return keys

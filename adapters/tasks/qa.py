@@ -15,7 +15,7 @@ UNANSWERABLE = "The passage does not say."
 
 class QuestionAnswering(Task):
     columns = {
-        "passage": ("context", "passage", "paragraph", "document", "story"),
+        "passage": ("context", "passage", "paragraph", "document", "story", "text"),
         "question": ("question", "query"),
         "answer": ("answers", "answer", "answers.text", "answer_text", "response"),
     }
@@ -42,7 +42,7 @@ class QuestionAnswering(Task):
                 yield {"context": paragraph["context"]} | question
 
     def example(self, fields: Fields) -> Example:
-        passage = fields.text("passage") if "passage" in fields else ""
+        passage = fields.text("passage")
         answer = fields.value("answer")
         if isinstance(answer, str) and re.match(
             r"""\s*\[?\{["'](text|answer_start)["']:""", answer
@@ -55,9 +55,8 @@ class QuestionAnswering(Task):
         # An empty list is how SQuAD 2.0 marks these. An empty cell may just be missing.
         if not answers and isinstance(answer, list | dict):
             answers = [UNANSWERABLE]
-        return Example(
-            self.ask(passage=passage, question=fields.text("question")), answers, passage
-        )
+        asked = self.ask(passage=passage, question=fields.text("question")) if passage else []
+        return Example(asked, answers, passage)
 
     def score(self, answer: str, references: Sequence[str]) -> dict[str, float]:
         answer, *wanted = ("" if text == UNANSWERABLE else text for text in (answer, *references))

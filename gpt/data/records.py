@@ -99,7 +99,8 @@ def _json_values(file: File) -> Iterator[tuple[str, Any]]:
     with reading(file) as text:
         lines = ((n, line) for n, line in enumerate(_lines(text, file), 1) if not line.isspace())
         for number, line in lines:
-            if file.format == ".json" and not line.rstrip().endswith(("}", "]")):
+            may_go_on = file.format == ".json" or line.lstrip().startswith("[")
+            if may_go_on and not line.rstrip().endswith(("}", "]")):
                 line = _within_limit(line + text.read(MAX_RECORD_CHARS), file)
             value = _parse_json(line, file, number)
             if file.format == ".json" and isinstance(value, dict):

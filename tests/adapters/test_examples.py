@@ -196,8 +196,8 @@ def test_no_group_is_in_two_splits(groups, seed):
 
 def test_the_limit_counts_usable_examples_and_each_epoch_has_each_once(tmp_path):
     records = [
-        {"question": "", "answer": "a"},
-        {"question": "?" * 300, "answer": "a"},
+        {"context": "", "question": "?", "answer": "a"},
+        {"context": "c", "question": "?" * 300, "answer": "a"},
         *toy_records("qa", 99),
     ]
     config = ExamplesConfig(path=str(write_jsonl(tmp_path / "a.jsonl", records)), limit=40)

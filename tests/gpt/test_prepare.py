@@ -68,6 +68,7 @@ WRITERS = {
     "a.ndjson.bz2": lambda path: path.write_bytes(bz2.compress(LINES)),
     "a.jsonl.zst": lambda path: path.write_bytes(zstd.compress(LINES)),
     "a.json": lambda path: path.write_text(json.dumps(RECORDS, indent=2)),
+    "array.jsonl": lambda path: path.write_text(json.dumps(RECORDS, indent=2)),
     "one-line.json": lambda path: path.write_text(json.dumps({"data": RECORDS})),
     "a.csv": write_table,
     "excel.CSV": lambda path: write_table(path, ";", "Export of 2 May;\r\n;\r\n", "utf-8-sig"),

@@ -128,7 +128,7 @@ def test_a_broken_recipe_gets_one_line(graft, tmp_path, content, message):
 
 def test_values_mean_what_was_typed(tmp_path):
     (tmp_path / "a.yaml").write_text(
-        "\ufeffrun: {dir: 2027-01-02}\r\ndata: {path: 010}\r\noptimizer: {lr: 3e-4}\r\n"
+        "\ufeffrun: {dir: 2027-01-02}\r\ndata: {path: 010}\r\noptimizer: {lr: 3e-4}\r\nzero:\r\n"
     )
     config = load_config(
         PretrainConfig, str(tmp_path / "a.yaml"), ["train.max_steps=1_000", "train.compile=false"]
