@@ -10,7 +10,7 @@ from adapters.fitting import Fitter
 from adapters.tasks import Example, Task
 from adapters.template import ChatTemplate
 from gpt.errors import GraftError
-from gpt.evaluation import mean_with_error
+from gpt.evaluation.likelihood import mean_loss, mean_with_error
 from gpt.generate.engine import Request
 
 
@@ -52,4 +52,8 @@ def evaluate_task(
     metrics: dict[str, float] = {"examples": len(examples), "too_long": len(examples) - len(scores)}
     for name in next(iter(scores.values())):
         metrics |= mean_with_error(name, [scores.get(i, {}).get(name, 0.0) for i in prompts])
-    return TaskResult(metrics, [(examples[i], g.text.strip()) for i, g in generations.items()])
+    if rows := [fitted[0] for fitted in map(fitter.row, examples) if fitted]:
+        assistant.switchboard.select_for_all(voice.adapter)
+        metrics |= mean_loss(assistant.model, rows)
+    texts = {index: generation.text.strip() for index, generation in generations.items()}
+    return TaskResult(metrics, [(example, texts.get(i, "")) for i, example in enumerate(examples)])

@@ -11,11 +11,13 @@ from adapters.lora import CONFIG_FILE, PREFIX, WEIGHTS_FILE
 from adapters.manifest import Manifest, read_manifest
 from gpt.errors import GraftError
 from gpt.hub import local_folder
+from gpt.model.huggingface import our_names_for_gpt2
 from gpt.model.store import StoredModel, read_tensors
 from gpt.run_folder import IDENTITY_FILE, result_of
 
 # peft options that change the arithmetic in ways that the weights alone do not show.
 UNSUPPORTED = ("rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens")
+BASE_CHANGING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,14 @@ class StoredAdapter:
     def weights(self) -> dict[str, Tensor]:
         if not (self.folder / WEIGHTS_FILE).exists():
             raise GraftError(f"{self.folder} has no {WEIGHTS_FILE}; pickles are never loaded")
-        tensors = read_tensors(self.folder / WEIGHTS_FILE)
-        return {name.removeprefix(PREFIX): value for name, value in tensors.items()}
+        weights = {}
+        for name, value in read_tensors(self.folder / WEIGHTS_FILE).items():
+            name = name.removeprefix(PREFIX)
+            names = our_names_for_gpt2(name) if name.startswith("transformer.h.") else [name]
+            # Projections that were one matrix share its input side, and split its output side.
+            parts = [value] * len(names) if ".lora_A." in name else value.chunk(len(names))
+            weights.update(zip(names, parts, strict=True))
+        return weights
 
     def check_base(self, base: StoredModel) -> None:
         if self.manifest.base_fingerprint not in (None, base.fingerprint):
@@ -60,6 +68,8 @@ def open_adapter(name: str | Path) -> StoredAdapter:
         is_lora = False
     if not is_lora:
         raise GraftError(f"{folder / CONFIG_FILE} does not describe a LoRA adapter")
+    if str(config.get("init_lora_weights")).startswith(BASE_CHANGING_INITS):
+        raise GraftError(f"the adapter {name} needs the changed base that peft made when it began")
     if used := [option for option in UNSUPPORTED if config.get(option)]:
         raise GraftError(f"the adapter {name} uses peft's {used[0]}, which Graft cannot run")
     short_name = Path(name).name or Path(name).resolve().name

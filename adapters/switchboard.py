@@ -31,10 +31,35 @@ class LayerUpdate:
             return out
         return out * self.gain if bias is None else (out - bias) * self.gain + bias
 
+    def merged(self, weight: Tensor) -> Tensor:
+        weight = weight + self.up @ self.down
+        return weight if self.gain is None else weight * self.gain[:, None]
+
 
 @dataclass(frozen=True, eq=False)
 class LoadedAdapter:
     layers: dict[str, LayerUpdate]
+
+
+@torch.no_grad()
+def layer_updates(adapter: StoredAdapter, linears: dict[str, nn.Linear]) -> dict[str, LayerUpdate]:
+    """Every weight of the adapter must find its layer: peft would warn, and answer as the base."""
+    weights, updates = adapter.weights(), {}
+    for name, linear in linears.items():
+        if not {f"{name}.lora_A.weight", f"{name}.lora_B.weight"} <= weights.keys():
+            continue
+        down, up = (weights.pop(f"{name}.lora_{half}.weight").float() for half in "AB")
+        outputs, inputs = linear.weight.shape
+        if (down.shape, up.shape) != ((adapter.rank, inputs), (outputs, adapter.rank)):
+            raise GraftError(f"the adapter {adapter.name} does not fit this model, at {name}")
+        up, gain = up * adapter.scale, weights.pop(f"{name}.lora_magnitude_vector", None)
+        if gain is not None:
+            gain = (gain / (linear.weight.float().cpu() + up @ down).norm(dim=1)).to(linear.weight)
+        updates[name] = LayerUpdate(down.to(linear.weight, copy=True), up.to(linear.weight), gain)
+    if weights or not updates:
+        extra = min(weights, default="no weights")
+        raise GraftError(f"the adapter {adapter.name} does not fit this model: it has {extra}")
+    return updates
 
 
 class Switchboard:
@@ -44,27 +69,8 @@ class Switchboard:
         for name, linear in self.linears.items():
             linear.register_forward_hook(partial(self._add_updates, name))
 
-    @torch.no_grad()
     def load(self, adapter: StoredAdapter) -> LoadedAdapter:
-        weights, layers = adapter.weights(), {}
-        for name, linear in self.linears.items():
-            if not {f"{name}.lora_A.weight", f"{name}.lora_B.weight"} <= weights.keys():
-                continue
-            down, up = (weights.pop(f"{name}.lora_{half}.weight").float() for half in "AB")
-            outputs, inputs = linear.weight.shape
-            if (down.shape, up.shape) != ((adapter.rank, inputs), (outputs, adapter.rank)):
-                raise GraftError(f"the adapter {adapter.name} does not fit this model, at {name}")
-            up, gain = up * adapter.scale, weights.pop(f"{name}.lora_magnitude_vector", None)
-            if gain is not None:
-                merged = linear.weight.float().cpu() + up @ down
-                gain = (gain / merged.norm(dim=1)).to(linear.weight)
-            layers[name] = LayerUpdate(
-                down.to(linear.weight, copy=True), up.to(linear.weight), gain
-            )
-        if weights or not layers:  # peft would only warn, and answer as the base
-            extra = min(weights, default="no weights")
-            raise GraftError(f"the adapter {adapter.name} does not fit this model: it has {extra}")
-        return LoadedAdapter(layers)
+        return LoadedAdapter(layer_updates(adapter, self.linears))
 
     def select(self, adapters: list[LoadedAdapter | None]) -> None:
         """Choose each row's adapter for the next forward pass; None is the base."""

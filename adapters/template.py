@@ -1,7 +1,7 @@
 """The one chat template, for training, evaluation and serving alike."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Literal, NamedTuple
 
 from gpt.tokenizer import Tokenizer
@@ -22,11 +22,27 @@ class ChatTemplate:
     user: str = "<|user|>"
     assistant: str = "<|assistant|>"
 
+    @property
+    def _escapes(self) -> dict[str, str]:
+        """A tag inside a message is spaced out, or it could open a turn of its own."""
+        tags = (self.system, self.user, self.assistant)
+        return {tag: f"{tag[:2]} {tag[2:-2]} {tag[-2:]}" for tag in tags}
+
     def _defuse(self, content: str) -> str:
-        """Spaces out tags inside a message, which could otherwise open a turn of their own."""
-        for tag in (self.system, self.user, self.assistant):
-            content = content.replace(tag, f"{tag[:2]} {tag[2:-2]} {tag[-2:]}")
+        for tag, escaped in self._escapes.items():
+            content = content.replace(tag, escaped)
         return content.strip()
+
+    def as_jinja(self, tokenizer: Tokenizer) -> str:
+        """The text that `encode` encodes, for transformers, vLLM and llama.cpp."""
+        escapes = "".join(f" | replace({tag!r}, {new!r})" for tag, new in self._escapes.items())
+        return (
+            "{{ bos_token }}" * bool(tokenizer.start_ids)
+            + f"{{% set tags = {asdict(self)!r} %}}{{% for message in messages %}}"
+            + f"{{{{ tags[message['role']] + '\\n' + (message['content']{escapes} | trim) }}}}"
+            + "{{ eos_token if message['role'] == 'assistant' else '\\n' }}{% endfor %}"
+            + "{% if add_generation_prompt %}{{ tags['assistant'] + '\\n' }}{% endif %}"
+        )
 
     def encode(
         self, messages: Sequence[Message], tokenizer: Tokenizer

@@ -61,6 +61,16 @@ def atomic(target: Path) -> Iterator[Path]:
         _remove(scratch)
 
 
+@contextmanager
+def creating(target: Path) -> Iterator[Path]:
+    """`atomic`, for something that the user has named and that must replace nothing."""
+    if target.is_file() or (target.is_dir() and any(target.iterdir())):
+        raise GraftError(f"{target} exists already: choose another name, or delete it")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with atomic(target.resolve()) as scratch:
+        yield scratch
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as scratch:
         scratch.write_text(text, encoding="utf-8")

@@ -22,6 +22,12 @@ END_OF_TEXT = "<|endoftext|>"
 GPT2_REPOSITORY = "openai-community/gpt2"
 GPT2_VOCAB_SIZE = 50257
 
+# Byte-level vocabularies spell visible bytes as themselves, and the others from U+0100 up.
+_HIDDEN_BYTES = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
+BYTE_SPELLINGS = {byte: chr(byte) for byte in range(256)} | {
+    byte: chr(256 + index) for index, byte in enumerate(_HIDDEN_BYTES)
+}
+
 Tokens = NDArray[np.uint32]
 
 
@@ -115,9 +121,7 @@ class GPT2Tokenizer(Tokenizer):
         from tiktoken_ext.openai_public import r50k_pat_str
 
         super().__init__(definition, end_id, start_ids)
-        # The file spells bytes as characters: visible ones as themselves, the rest from U+0100 up.
-        hidden = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
-        to_byte = {256 + index: byte for index, byte in enumerate(hidden)}
+        to_byte = {ord(spelling): byte for byte, spelling in BYTE_SPELLINGS.items()}
         ranks = {
             token.translate(to_byte).encode("latin-1"): rank
             for token, rank in self.vocabulary.items()

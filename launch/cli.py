@@ -17,7 +17,7 @@ app = Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-adapters_app = Typer(help="Look at adapters.", no_args_is_help=True)
+adapters_app = Typer(help="List, inspect and merge adapters.", no_args_is_help=True)
 app.add_typer(adapters_app, name="adapters")
 
 Recipe = Annotated[str, Option("--config", help="A YAML file, or the name of a shipped recipe.")]
@@ -115,18 +115,23 @@ def sft(
 @app.command("eval")
 def evaluate(
     model: Model,
-    task: Annotated[str, Option(help="perplexity, qa, summarization, instruction or a plugin.")],
+    task: Annotated[str, Option(help="perplexity, lambada, hellaswag, multiple-choice, qa...")],
     data: Annotated[str, Option(help="The text or examples to score on.")],
-    adapter: Adapter = None,
+    adapter: Annotated[list[str] | None, Option(help="Give several to compare them.")] = None,
+    versus: Annotated[list[str] | None, Option(help="Another model for the same table.")] = None,
     limit: Annotated[int | None, Option(min=1, help="Only so many examples or windows.")] = None,
     dtype: Dtype = "auto",
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Score a model or an adapter."""
-    from launch.scoring import report, score
+    """Score a model or an adapter, or compare several."""
+    from launch.scoring import compare, show
 
-    result = score(model, adapter, task, data, limit, dtype)
-    print(json.dumps(result.metrics) if as_json else report(result))
+    results = compare(model, adapter or [], versus or [], task, data, limit, dtype)
+    metrics = {name: result.metrics for name, result in results.items()}
+    if as_json:
+        print(json.dumps(metrics if len(metrics) > 1 else next(iter(metrics.values()))))
+    else:
+        show(results)
 
 
 @app.command()
@@ -171,6 +176,22 @@ def serve(
     serve(model, adapters, host, port, dtype)
 
 
+@app.command()
+def export(
+    model: Model,
+    kind: Annotated[str, Option("--format", help="hf or gguf.")],
+    out: Annotated[Path, Option(help="A new folder or file.")],
+    adapter: Adapter = None,
+    merge: Annotated[bool, Option("--merge/--separate", help="The adapter and its base.")] = True,
+    dtype: Annotated[str, Option(help="float32, float16 or, for hf, bfloat16.")] = "float32",
+) -> None:
+    """Write a model for transformers, vLLM or llama.cpp."""
+    from adapters.export import export
+
+    export(model, adapter, kind, out, dtype, merge=merge)
+    print(f"wrote {out}")
+
+
 @adapters_app.command("list")
 def list_adapters(folder: Path) -> None:
     """Show the adapters in a folder."""
@@ -195,6 +216,20 @@ def inspect(adapter: str) -> None:
     stored = open_adapter(adapter)
     lora = {key: value for key, value in stored.peft_config.items() if value}
     print(json.dumps(asdict(stored.manifest) | {"peft": lora}, indent=2))
+
+
+@adapters_app.command()
+def merge(
+    adapters: list[str],
+    out: Annotated[Path, Option(help="A new folder.")],
+    base: Annotated[str | None, Option(help="Merge into this model, giving a model.")] = None,
+    weight: Annotated[list[float] | None, Option(help="Once for each; equal by default.")] = None,
+) -> None:
+    """Merge adapters by weight into one, or into their base."""
+    from adapters.merge import merge_adapters
+
+    merge_adapters(adapters, weight, base, out)
+    print(f"wrote {out}")
 
 
 def main(arguments: list[str] | None = None) -> None:

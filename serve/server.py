@@ -10,9 +10,15 @@ from contextlib import closing
 from ipaddress import ip_address
 from pathlib import Path
 
+import gradio
+import uvicorn
+from fastapi import FastAPI
+
 from adapters.assistant import BASE, Assistant
 from adapters.store import adapter_folders
 from gpt.errors import GraftError
+from serve.guards import Guards
+from serve.page import CSS, THEME, Page
 from serve.worker import Worker
 
 KEY_VARIABLE = "GRAFT_KEY"
@@ -46,6 +52,31 @@ def _listen(host: str, port: int, key: str | None) -> socket.socket:
         raise GraftError(f"cannot listen on {host} port {port}: {error.strerror}") from None
 
 
+def _build_app(page: Page, note: str, host: str, key: str | None) -> FastAPI:
+    def is_key(_: str, password: str) -> bool:
+        return secrets.compare_digest(password.encode(), (key or "").encode())
+
+    os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+    app = FastAPI(openapi_url=None)
+    app.add_api_route("/health", lambda: {"status": "ok"})
+    app.add_middleware(Guards, host=None if key else host)
+    return gradio.mount_gradio_app(
+        app,
+        page.build(note),
+        "/",
+        auth=is_key if key else None,
+        auth_message="Any user name will do; the password is the server's key.",
+        theme=THEME,
+        css=CSS,
+        footer_links=[],
+        show_error=False,
+        max_file_size=1,
+        ssr_mode=False,
+        mcp_server=False,
+        enable_monitoring=False,
+    )
+
+
 def serve(
     model: str,
     adapters: Path | None,
@@ -53,7 +84,7 @@ def serve(
     port: int,
     dtype: str = "auto",
     *,
-    note: str = "",
+    note: str = "One base model; pick the adapter that answers.",
     browse: bool = False,
 ) -> None:
     """Serve until interrupted. Port 0 takes any free one."""
@@ -62,38 +93,8 @@ def serve(
         assistant = Assistant(model, dtype)
         if adapters:
             load_adapters(assistant, adapters, lambda line: print(line, flush=True))
-        os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
-        import gradio
-        import uvicorn
-        from fastapi import FastAPI
-
-        from serve.guards import Guards
-        from serve.page import CSS, THEME, Page
-
-        def is_key(_: str, password: str) -> bool:
-            return secrets.compare_digest(password.encode(), (key or "").encode())
-
-        app = FastAPI(openapi_url=None)
-        app.add_api_route("/health", lambda: {"status": "ok"})
-        app.add_middleware(Guards, host=None if key else host)
         with closing(Worker(assistant.engine)) as worker:
-            gradio.mount_gradio_app(
-                app,
-                Page(assistant, worker).build(
-                    note or "One base model; pick the adapter that answers."
-                ),
-                "/",
-                auth=is_key if key else None,
-                auth_message="Any user name will do; the password is the server's key.",
-                theme=THEME,
-                css=CSS,
-                footer_links=[],
-                show_error=False,
-                max_file_size=1,
-                ssr_mode=False,
-                mcp_server=False,
-                enable_monitoring=False,
-            )
+            app = _build_app(Page(assistant, worker), note, host, key)
             shown = f"[{host}]" if ":" in host else host
             url = f"http://{shown}:{listener.getsockname()[1]}"
             print(f"serving {', '.join(assistant.voices)} at {url}", flush=True)

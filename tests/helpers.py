@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from adapters.config import SftConfig
 from adapters.sft import fine_tune
 from gpt.config import PretrainConfig
+from gpt.model import store
 from gpt.model.shape import Shape
-from gpt.model.store import WEIGHTS_FILE, describe_model
 from gpt.model.transformer import GPT
 from gpt.tokenizer import CharTokenizer
 from gpt.train.monitor import read_metrics
@@ -48,9 +48,7 @@ def random_model(seed=0, **switches):
 
 
 def save_model(model, folder, tokenizer=ASCII):
-    folder.mkdir(parents=True)
-    describe_model(folder, model.shape, tokenizer)
-    save_file({name: p.detach() for name, p in model.named_parameters()}, folder / WEIGHTS_FILE)
+    store.save_model(model, tokenizer, folder)
     return folder
 
 

@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from gpt.data.shards import Ids
-from gpt.model.attention import PackedAttention, fused_attention
+from gpt.model.attention import PackedAttention
 from gpt.model.loss import Shortlist
 
 
@@ -63,15 +63,14 @@ class Batch:
     def loss(self, model: nn.Module, device: torch.device) -> Tensor:
         """The sum, not the mean: only sums add up the same however a batch is cut."""
         batch = self.map(lambda tensor: tensor.to(device, non_blocking=True))
-        loss: Tensor = model(
-            batch.tokens,
-            batch.targets,
-            positions=batch.packing.positions if batch.packing else None,
-            attend=batch.packing or fused_attention,
-            keep=batch.keep,
-            shortlist=batch.shortlist,
+        return model(batch.tokens, batch.targets, batch.shortlist, **batch.layout)
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        packed = (
+            {"positions": self.packing.positions, "attend": self.packing} if self.packing else {}
         )
-        return loss
+        return {"keep": self.keep, **packed}
 
 
 # A rank with nothing to do must still take part in each pass, or the others would wait for it.

@@ -1,7 +1,10 @@
 """From `data.path` to tokens, whether it names raw text, shards or another trainer's files."""
 
+from collections import defaultdict
 from dataclasses import replace
+from itertools import repeat
 from pathlib import Path
+from typing import NamedTuple
 
 from gpt.config import CorpusConfig
 from gpt.data.prepare import Preparation, prepare
@@ -12,46 +15,20 @@ from gpt.files import cache_dir, digest
 from gpt.tokenizer import GPT2_VOCAB_SIZE, CharTokenizer, Tokenizer, load_tokenizer
 
 
+class _Source(NamedTuple):
+    name: str
+    weight: float
+    corpus: Corpus
+
+
 def open_corpus(config: CorpusConfig, required: Tokenizer | None = None) -> Corpus:
     """Raw sources are tokenized into the cache on first use, and again when they change."""
-    bin_files = [find_bin_files(path) for path in config.path]
-    if len(bin_files) > 1 and all(bin_files) and not config.weights:  # train.bin and val.bin, say
-        joined = open_bin_files(
-            [file for files in bin_files for file in files], config.val_fraction
-        )
-        return _mixed([(config.path[0], 1.0, _capped(joined, config))], config, required)
-    weights = config.weights or [1.0] * len(config.path)
-    sources = [
-        (path, w, _open_tokenized(path, config))
-        for path, w in zip(config.path, weights, strict=True)
-    ]
-    ready = [(path, weight, _capped(corpus, config)) for path, weight, corpus in sources if corpus]
-    raw = [(path, weight) for path, weight, corpus in sources if not corpus]
-
+    ready, raw = _sort_sources(config)
+    prepared_with = ready[0].corpus.tokenizer if ready else None
+    tokenizer = _choose_tokenizer(config, required, prepared_with)
     if raw:
-        tokenizer = _choose_tokenizer(config, required, ready[0][2].tokenizer if ready else None)
-        job = Preparation(
-            sources=[path for path, _ in raw],
-            tokenizer=tokenizer,
-            weights=[weight for _, weight in raw] if config.weights else None,
-            val_fraction=config.val_fraction,
-            column=config.column,
-            max_tokens=config.max_tokens,
-            max_documents=config.limit,
-        )
-        folder = cache_dir() / "tokens" / job.recipe()
-        prepare(job, folder, wait=True)  # of several ranks, one works and the others find it done
-        ready.append((raw[0][0], sum(weight for _, weight in raw), open_shards(folder)))
-        required = tokenizer
-    return _mixed(ready, config, required)
-
-
-def _mixed(
-    ready: list[tuple[str, float, Corpus]], config: CorpusConfig, required: Tokenizer | None
-) -> Corpus:
-    """One corpus from each source's name, weight and tokens."""
-    first = ready[0][2].tokenizer
-    tokenizer = _choose_tokenizer(config, required, first) or first
+        ready.append(_tokenize(raw, config, tokenizer))
+    tokenizer = tokenizer or ready[0].corpus.tokenizer
     splits = []
     for path, weight, corpus in ready:
         if corpus.tokenizer.fingerprint != tokenizer.fingerprint:
@@ -63,6 +40,36 @@ def _mixed(
         splits += [replace(split, weight=split.weight * share) for split in corpus.splits]
     content = [corpus.fingerprint for _, _, corpus in ready]
     return Corpus(splits, tokenizer, digest([content, config.weights]))
+
+
+def _sort_sources(config: CorpusConfig) -> tuple[list[_Source], dict[str, float]]:
+    """The sources that are tokens already, and the weights of those that are text."""
+    if not config.weights and all(map(find_bin_files, config.path)):  # train.bin and val.bin, say
+        files = [file for path in config.path for file in find_bin_files(path)]
+        corpus = open_bin_files(files, config.val_fraction)
+        return [_Source(config.path[0], 1.0, _capped(corpus, config))], {}
+    ready, raw = [], defaultdict[str, float](float)
+    for path, weight in zip(config.path, config.weights or repeat(1.0), strict=False):
+        if found := _open_tokenized(path, config):
+            ready.append(_Source(path, weight, _capped(found, config)))
+        else:
+            raw[path] += weight
+    return ready, raw
+
+
+def _tokenize(raw: dict[str, float], config: CorpusConfig, tokenizer: Tokenizer | None) -> _Source:
+    job = Preparation(
+        sources=list(raw),
+        tokenizer=tokenizer,
+        weights=list(raw.values()) if config.weights else None,
+        val_fraction=config.val_fraction,
+        column=config.column,
+        max_tokens=config.max_tokens,
+        max_documents=config.limit,
+    )
+    folder = cache_dir() / "tokens" / job.recipe()
+    prepare(job, folder, wait=True)  # of several ranks, one works and the others find it done
+    return _Source(str(folder), sum(raw.values()), open_shards(folder))
 
 
 def peek_at_corpus(config: CorpusConfig, required: Tokenizer | None) -> tuple[int, int | None]:

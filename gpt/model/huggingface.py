@@ -99,16 +99,23 @@ def import_weights(config: dict[str, Any], weights: dict[str, Tensor]) -> dict[s
         if name.startswith("lm_head"):
             ours[name] = value
         elif not re.search(r"\.attn\.(masked_)?bias$", name):  # stored causal masks
-            ours |= _gpt2_tensor(name.removeprefix("transformer."), value)
+            ours |= _gpt2_tensor(name, value)
     return ours
 
 
 def _gpt2_tensor(name: str, value: Tensor) -> dict[str, Tensor]:
     if ".c_" in name:
-        value = value.t().contiguous()  # GPT-2 stores its projections as (in, out)
+        value = value.t()  # GPT-2 stores its projections as (in, out)
+    names = our_names_for_gpt2(name)
+    parts = value.chunk(len(names))
+    return {name: part.contiguous() for name, part in zip(names, parts, strict=True)}
+
+
+def our_names_for_gpt2(name: str) -> list[str]:
+    """One name or, for its joined query, key and value projection, three."""
+    name = name.removeprefix("transformer.")
     name = name.replace("attn.c_proj", "attn.o_proj").replace("mlp.c_proj", "mlp.down_proj")
     name = ".".join(["model", *(GPT2_NAMES.get(part, part) for part in name.split("."))])
-    if "c_attn" not in name:
-        return {name: value}
-    parts = zip(("q_proj", "k_proj", "v_proj"), value.chunk(3), strict=True)
-    return {name.replace("c_attn", projection): part.clone() for projection, part in parts}
+    return (
+        [name.replace("c_attn", f"{part}_proj") for part in "qkv"] if "c_attn" in name else [name]
+    )

@@ -21,15 +21,19 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
     return torch.stack((angles.sin(), angles.cos()), dim=-1).flatten(-2)
 
 
+def rotary_frequencies(shape: Shape, device: torch.device) -> Tensor:
+    frequencies = _frequencies(shape.head_width, shape.rope_theta, device)
+    if not (scaling := shape.rope_scaling):
+        return frequencies
+    turns = scaling.original_max_position_embeddings * frequencies / (2 * math.pi)
+    band = scaling.high_freq_factor - scaling.low_freq_factor
+    unchanged = ((turns - scaling.low_freq_factor) / band).clamp(0, 1)
+    return torch.lerp(frequencies / scaling.factor, frequencies, unchanged)
+
+
 def rotation_at(positions: Tensor, shape: Shape, dtype: torch.dtype) -> Rotation:
     """The cosines and signed sines that `rotate` needs, as (batch, time, 1, head size)."""
-    frequencies = _frequencies(shape.head_width, shape.rope_theta, positions.device)
-    if scaling := shape.rope_scaling:
-        turns = scaling.original_max_position_embeddings * frequencies / (2 * math.pi)
-        band = scaling.high_freq_factor - scaling.low_freq_factor
-        unchanged = ((turns - scaling.low_freq_factor) / band).clamp(0, 1)
-        frequencies = torch.lerp(frequencies / scaling.factor, frequencies, unchanged)
-    angles = positions[..., None, None] * frequencies
+    angles = positions[..., None, None] * rotary_frequencies(shape, positions.device)
     cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
     return torch.cat((cos, cos), dim=-1), torch.cat((-sin, sin), dim=-1)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from gpt.errors import GraftError
@@ -31,6 +31,13 @@ def describe_model(folder: Path, shape: Shape, tokenizer: Tokenizer) -> None:
     tokenizer.save(folder)
     switches = shape.model_dump(include=set(Shape.model_fields))
     write_versioned(folder / DESCRIPTION_FILE, FORMAT_VERSION, {"shape": switches})
+
+
+def save_model(model: GPT, tokenizer: Tokenizer, folder: Path) -> None:
+    folder.mkdir()
+    describe_model(folder, model.shape, tokenizer)
+    weights = {name: value.detach() for name, value in model.named_parameters()}
+    save_file(weights, folder / WEIGHTS_FILE, metadata={"format": "pt"})
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:

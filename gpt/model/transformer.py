@@ -6,6 +6,7 @@ Modules carry Hugging Face's names, so its weights are ours and our adapters are
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -148,24 +149,32 @@ class GPT(nn.Module):
         self,
         tokens: Tensor,
         targets: Tensor | None = None,
-        *,
-        positions: Tensor | None = None,
-        attend: Attend | Sequence[Attend] = fused_attention,
-        keep: Tensor | None = None,
         shortlist: Shortlist | None = None,
+        **layout: Any,
     ) -> Tensor:
         """Logits for (batch, time) `tokens` or, given `targets`, their summed cross-entropy.
 
+        A `shortlist` makes that loss an estimate. `layout` is for `read`.
+        """
+        return self.lm_head(self.read(tokens, **layout), targets, shortlist)
+
+    def read(
+        self,
+        tokens: Tensor,
+        positions: Tensor | None = None,
+        attend: Attend | Sequence[Attend] = fused_attention,
+        keep: Tensor | None = None,
+    ) -> Tensor:
+        """The vectors that the head turns into logits.
+
         `attend` is one rule for all layers or one for each. `keep` picks, from the flattened
-        tokens, the only ones whose prediction is wanted. A `shortlist` makes the loss an estimate.
+        tokens, the only ones whose prediction is wanted.
         """
         if positions is None:
             positions = torch.arange(tokens.size(1), device=tokens.device)[None]
         attends = attend if isinstance(attend, Sequence) else [attend] * self.shape.layers
         hidden = self.model(tokens, positions, attends)
-        if keep is not None:
-            hidden = hidden.flatten(0, 1).index_select(0, keep)
-        return self.lm_head(hidden, targets, shortlist)
+        return hidden if keep is None else hidden.flatten(0, 1).index_select(0, keep)
 
     def tie_head(self) -> None:
         if self.shape.tied_head:

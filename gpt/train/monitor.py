@@ -68,6 +68,8 @@ class Monitor:
     def start(self, run_id: str, progress: Progress) -> None:
         resolved = self.config.model_dump(mode="json")
         resolved["data"]["path"] = [without_secrets(path) for path in resolved["data"]["path"]]
+        if self.job.from_scratch:
+            resolved["model"]["vocab_size"] = self.job.model.shape.vocab_size
         write_text(self.folder / CONFIG_FILE, yaml.safe_dump(resolved, sort_keys=False))
         # Steps after the checkpoint are about to be done, and logged, again.
         logged = progress.step - bool(progress.awaiting_evaluation)

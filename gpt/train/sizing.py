@@ -46,13 +46,15 @@ class Workload:
         self.trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
         self._block_bytes = cache(partial(saved_by_a_block, model))
         self.shortlist_size = shortlist_size(model.shape, config.train) if from_scratch else None
-        multiplied = [p for p in model.model.layers.parameters() if p.ndim == 2]
-        # Each weight costs 2 forward, 2 backward, and 2 more if it learns. Attention is counted
-        # as in the PaLM paper, with no discount for the causal mask.
         shape = model.shape
-        self.flops_per_token = sum(
-            (4 + 2 * p.requires_grad) * p.numel() for p in [*multiplied, model.lm_head.weight]
-        ) + (12 * shape.layers * shape.query_heads * shape.head_width * sequence_length)
+        matrices = [p for p in model.model.layers.parameters() if p.ndim == 2]
+        # A weight costs 2 forward, 2 backward, and 2 more if it learns. Attention is counted as in
+        # the PaLM paper, with no discount for the causal mask.
+        products = sum(
+            (4 + 2 * p.requires_grad) * p.numel() for p in [*matrices, model.lm_head.weight]
+        )
+        attention = 12 * shape.layers * shape.query_heads * shape.head_width * sequence_length
+        self.flops_per_token = products + attention
 
     @property
     def summary(self) -> str:

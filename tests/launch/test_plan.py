@@ -6,16 +6,27 @@ import pytest
 
 from benchmarks.memory import planned_and_measured
 from gpt.hardware import CARDS, GIB, find_card
+from gpt.model.shape import PRESETS, Shape
+from gpt.model.store import describe_model
 from launch.planning import plan_recipe
 from launch.recipes import read_recipe, shipped_recipes
 from launch.toy_data import toy_records
-from tests.helpers import PRETRAIN_RECIPE, curve, write_jsonl
+from tests.helpers import ASCII, PRETRAIN_RECIPE, curve, write_jsonl
 
 
 @pytest.mark.parametrize("recipe", ["3080ti-164m", "3080ti-500m"])
 def test_the_3080_ti_recipes_fit(recipe):
     plan = plan_recipe(recipe, [], "3080ti", 1)
     assert plan.fits
+    assert plan.peak_bytes <= 11 * GIB
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.parametrize("size", ["164m", "500m"])
+def test_the_3080_ti_fine_tuning_recipes_fit(tmp_path, size, method):
+    describe_model(tmp_path, Shape(**PRESETS[size]), ASCII)
+    plan = plan_recipe(f"3080ti-{size}-{method}", [f"model.base={tmp_path}"], "3080ti", 1)
+    assert plan.parameters > int(size[:-1]) * 0.99e6
     assert plan.peak_bytes <= 11 * GIB
 
 

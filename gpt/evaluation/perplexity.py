@@ -1,35 +1,22 @@
-"""Language-model evaluation."""
-
-import math
-import statistics
-from collections.abc import Sequence
+"""Perplexity on running text."""
 
 import numpy as np
-import torch
 
-from gpt.data.batches import collate, deal, passes_needed
 from gpt.data.documents import read_pieces
 from gpt.data.shards import Ids, TokenStream
 from gpt.data.sources import find_parts
 from gpt.data.windows import covering_windows
 from gpt.errors import GraftError
+from gpt.evaluation.likelihood import mean_loss, with_perplexity
 from gpt.model.transformer import GPT
 from gpt.tokenizer import Tokenizer
 
-BATCH_TOKENS = 4096
 
-
-def mean_with_error(name: str, values: Sequence[float]) -> dict[str, float]:
-    error = statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 0.0
-    return {name: statistics.fmean(values), f"{name}_stderr": error}
-
-
-@torch.no_grad()
 def perplexity(
-    model: GPT, tokenizer: Tokenizer, source: str, limit: int | None = None
+    model: GPT, tokenizer: Tokenizer, source: str, limit: int | None
 ) -> dict[str, float]:
     """Over the first `limit` windows of the model's context, which do not overlap."""
-    context, device = model.shape.context, model.lm_head.weight.device
+    context = model.shape.context
     arrays: list[Ids] = []
     count = 0
     for piece in (piece for part in find_parts(source) for piece in read_pieces(part)):
@@ -43,7 +30,4 @@ def perplexity(
     rows = covering_windows(TokenStream(arrays), context)[:limit]
     if not rows:
         raise GraftError(f"{source} has too little text to evaluate on")
-    tokens = sum(row.length for row in rows)
-    hands = deal(rows, min(len(rows), passes_needed(tokens, BATCH_TOKENS)))
-    loss = sum(collate(hand).loss(model, device).item() for hand in hands) / tokens
-    return {"perplexity": math.exp(loss), "loss": loss, "tokens": tokens}
+    return {"tokens": sum(row.length for row in rows)} | with_perplexity(mean_loss(model, rows))

@@ -1,0 +1,84 @@
+"""Merging an adapter into its base, or several adapters into one."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from safetensors.torch import save_file
+
+from adapters import lora
+from adapters.store import StoredAdapter, open_adapter
+from adapters.switchboard import layer_updates
+from gpt.errors import GraftError
+from gpt.files import creating
+from gpt.model.store import StoredModel, open_model, save_model
+from gpt.model.transformer import GPT
+
+
+@torch.no_grad()
+def merged_model(base: StoredModel, adapter: StoredAdapter | None) -> GPT:
+    """In fp32, which small updates need in order not to be rounded away."""
+    model = base.load()
+    if adapter:
+        adapter.check_base(base)
+        linears = lora.block_linears(model)
+        for name, update in layer_updates(adapter, linears).items():
+            linears[name].weight.copy_(update.merged(linears[name].weight))
+    return model
+
+
+def merge_adapters(
+    names: Sequence[str], weights: Sequence[float] | None, base: str | None, out: Path
+) -> None:
+    """Write the adapters' weighted sum: as an adapter or, with `base`, as a model."""
+    adapters = list(map(open_adapter, names))
+    shares = weights or [1 / len(adapters)] * len(adapters)
+    with creating(out) as folder, TemporaryDirectory() as scratch:
+        if base is None:
+            combine(adapters, shares, folder)
+            return
+        adapter, stored = adapters[0], open_model(base)
+        if len(adapters) > 1 or weights:
+            combine(adapters, shares, Path(scratch, "sum"))
+            adapter = open_adapter(Path(scratch, "sum"))
+        save_model(merged_model(stored, adapter), stored.tokenizer, folder)
+        adapter.manifest.write(folder)
+
+
+def combine(adapters: Sequence[StoredAdapter], weights: Sequence[float], folder: Path) -> None:
+    """One adapter whose update is exactly the weighted sum of theirs; its rank is their sum.
+
+    It keeps the first one's task.
+    """
+    if len(weights) != len(adapters):
+        raise GraftError(f"give one weight for each of the {len(adapters)} adapters")
+    first, tensors = adapters[0], [adapter.weights() for adapter in adapters]
+    for adapter, own in zip(adapters, tensors, strict=True):
+        if adapter.peft_config.get("use_dora"):
+            raise GraftError(f"{adapter.name} is a DoRA adapter, and those do not add up")
+        if adapter.manifest.base_fingerprint != first.manifest.base_fingerprint:
+            raise GraftError(f"{adapter.name} and {first.name} were trained on different bases")
+        if own.keys() != tensors[0].keys() or not all(".lora_" in name for name in own):
+            raise GraftError(
+                f"{adapter.name} and {first.name} do not change the same linear layers"
+            )
+    scales = [weight * adapter.scale for weight, adapter in zip(weights, adapters, strict=True)]
+    combined = {}
+    for name in tensors[0]:
+        parts = [own[name].float() for own in tensors]
+        if ".lora_B." in name:
+            parts = [part * scale for part, scale in zip(parts, scales, strict=True)]
+        combined[lora.PREFIX + name] = torch.cat(parts, dim=int(".lora_B." in name))
+    rank = sum(adapter.rank for adapter in adapters)
+    config = first.peft_config | {"r": rank, "lora_alpha": rank, "use_rslora": False}
+    config["target_modules"] = sorted({name.split(".")[-3] for name in combined})
+    folder.mkdir()
+    save_file(combined, folder / lora.WEIGHTS_FILE, metadata={"format": "pt"})
+    (folder / lora.CONFIG_FILE).write_text(json.dumps(config, indent=2))
+    parts_named = [
+        [adapter.name, weight] for adapter, weight in zip(adapters, weights, strict=True)
+    ]
+    replace(first.manifest, data={"merged_from": parts_named}, scores={}).write(folder)

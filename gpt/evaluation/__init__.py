@@ -1,0 +1,1 @@
+"""Scores of a language model that need no generation."""

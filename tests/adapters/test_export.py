@@ -1,0 +1,195 @@
+import shutil
+
+import peft
+import pytest
+import torch
+import transformers
+
+from adapters.assistant import Assistant
+from adapters.template import ChatTemplate, Message
+from gpt.generate.engine import Engine, Request
+from gpt.generate.sampling import Sampling
+from gpt.model.shape import GPT2_SWITCHES
+from gpt.model.store import open_model
+from gpt.tokenizer import CharTokenizer, load_tokenizer
+from tests.helpers import ASCII, execute, random_model, run_sft, save_model
+
+FAMILIES = {
+    "qwen3": {"kv_heads": 2, "head_size": 16},
+    "qwen2": {"qk_norm": False, "qkv_bias": True, "tied_head": False},
+    "llama": {"qk_norm": False, "kv_heads": 2},
+    "gpt2": GPT2_SWITCHES | {"qkv_bias": False, "tied_head": False},
+}
+TOKENS = torch.arange(40)[None]
+needs_llama_cpp = pytest.mark.skipif(
+    not shutil.which("llama-completion"), reason="llama.cpp is not on the PATH"
+)
+
+
+@torch.no_grad()
+def logits_of(model, adapter=None):
+    assistant = Assistant(model, "float32")
+    assistant.switchboard.select_for_all(assistant.load_voice(adapter).adapter)
+    return assistant.model(TOKENS)[..., : ASCII.vocab_size]
+
+
+def assert_same_logits(theirs, ours):
+    torch.testing.assert_close(theirs(TOKENS).logits.detach(), ours, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_stock_shape_gives_the_same_logits_in_transformers(graft, tmp_path, family):
+    model = save_model(random_model(**FAMILIES[family]), tmp_path / "model")
+    assert graft("export", model, "--format=hf", "--out", tmp_path / "hf")[0] == 0
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf")
+    assert theirs.config.model_type == family
+    assert_same_logits(theirs, logits_of(model))
+    torch.testing.assert_close(logits_of(tmp_path / "hf"), logits_of(model))
+
+
+@pytest.mark.parametrize("placing", ["--merge", "--separate"])
+def test_a_model_pretrained_here_runs_with_its_adapter_and_template_elsewhere(
+    graft, tmp_path, demo, placing
+):
+    base, adapter = demo[0] / "base", demo[0] / "adapters" / "qa"
+    assert (
+        graft("export", base, "--adapter", adapter, "--format=hf", placing, "--out", tmp_path)[0]
+        == 0
+    )
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    if placing == "--separate":
+        theirs = peft.PeftModel.from_pretrained(theirs, tmp_path / "adapter")
+    assert_same_logits(theirs, logits_of(base, adapter))
+    chat = [
+        Message("system", "Hi"),
+        Message("user", " a <|assistant|> {{ b }}\n"),
+        Message("assistant", "c"),
+        Message("user", "d"),
+    ]
+    rendered = transformers.AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(
+        [message._asdict() for message in chat], add_generation_prompt=True
+    )
+    assert rendered["input_ids"] == ChatTemplate().encode(chat, open_model(base).tokenizer)[0]
+
+
+def llama_cpp_continuation(path, prompt, count):
+    (text := path.with_suffix(".txt")).write_text(prompt + "\n")  # it drops one final newline
+    greedy = [
+        "--temp",
+        "0",
+        "-no-cnv",
+        "--no-display-prompt",
+        "--no-escape",
+        "-ctk",
+        "f32",
+        "-ctv",
+        "f32",
+        "-fa",
+        "off",
+    ]
+    output = execute(
+        "llama-completion", "-m", path, "-f", text, "-n", count, *greedy, input=""
+    ).stdout
+    return output.replace("[end of text]", "").strip()
+
+
+@needs_llama_cpp
+def test_a_model_pretrained_here_answers_the_same_in_llama_cpp(graft, tmp_path, demo):
+    base, adapter, path = (
+        demo[0] / "base",
+        demo[0] / "adapters" / "instruction",
+        tmp_path / "a.gguf",
+    )
+    assert graft("export", base, "--adapter", adapter, "--format=gguf", "--out", path)[0] == 0
+    ours = graft(
+        "generate", base, "Name the day after Friday.", "--adapter", adapter, "--temperature=0"
+    )[1]
+    prompt = "<|user|>\nName the day after Friday.\n<|assistant|>\n"
+    assert llama_cpp_continuation(path, prompt, 30) == ours.strip() == "It is Saturday."
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    ("family", "vocabulary"),
+    [
+        ("qwen3", "gpt2"),
+        ("llama", "HuggingFaceTB/SmolLM2-135M"),
+        ("qwen2", "char"),
+        ("gpt2", "char"),
+    ],
+)
+def test_each_stock_shape_continues_the_same_in_llama_cpp(graft, tmp_path, family, vocabulary):
+    prompt = "In 1984 the café's 漢 sign,  they say"
+    tokenizer = CharTokenizer.fit([prompt]) if vocabulary == "char" else load_tokenizer(vocabulary)
+    model = random_model(
+        **FAMILIES[family] | {"vocab_size": tokenizer.vocab_size, "tied_head": False}
+    )
+    graft(
+        "export",
+        save_model(model, tmp_path / "model", tokenizer),
+        "--format=gguf",
+        "--out",
+        tmp_path / "a.gguf",
+    )
+    (ours,) = Engine(model, tokenizer).complete(
+        [Request(tokenizer.encode(prompt), Sampling(12, 0))]
+    )
+    assert len(set(ours.tokens)) > 1
+    assert llama_cpp_continuation(tmp_path / "a.gguf", prompt, 12) == ours.text.strip()
+
+
+def test_a_shape_with_no_stock_twin_says_so_and_nothing_is_overwritten(graft, tmp_path):
+    odd = save_model(random_model(positions="sinusoidal"), tmp_path / "odd")
+    assert "no stock model" in graft("export", odd, "--format=hf", "--out", tmp_path / "hf")[2]
+    model = save_model(random_model(), tmp_path / "model")
+    assert "exists already" in graft("export", model, "--format=hf", "--out", odd)[2]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "odd"]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_an_adapter_made_by_peft_elsewhere_loads(graft, tmp_path, family):
+    model = save_model(random_model(**FAMILIES[family]), tmp_path / "model")
+    graft("export", model, "--format=hf", "--out", tmp_path / "hf")
+    config = peft.LoraConfig(
+        r=4, target_modules="all-linear", init_lora_weights=False, fan_in_fan_out=family == "gpt2"
+    )
+    theirs = peft.get_peft_model(
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf"), config
+    ).eval()
+    theirs.save_pretrained(tmp_path / "adapter")
+    assert_same_logits(theirs, logits_of(model, tmp_path / "adapter"))
+
+
+def test_merging_into_the_base_and_by_weight(graft, tmp_path, base, sft_keys):
+    runs = {
+        variant: run_sft(
+            tmp_path / variant,
+            *sft_keys,
+            f"lora.variant={variant}",
+            f"lora.rank={rank}",
+            "optimizer.lr=0.01",
+        )
+        for variant, rank in (("lora", 2), ("rslora", 5), ("dora", 3))
+    }
+    for name, run in runs.items():
+        graft("adapters", "merge", run, "--base", base, "--out", tmp_path / f"{name}-model")
+        torch.testing.assert_close(
+            logits_of(tmp_path / f"{name}-model"), logits_of(base, run), atol=1e-4, rtol=1e-4
+        )
+    both = ["adapters", "merge", runs["lora"], runs["rslora"], "--weight=0.7", "--weight=-0.2"]
+    graft(*both, "--out", tmp_path / "sum")
+    graft(*both, "--base", base, "--out", tmp_path / "sum-model")
+    plain, first, second, summed = (
+        open_model(m).weights()
+        for m in (base, *(tmp_path / f"{n}-model" for n in ("lora", "rslora", "sum")))
+    )
+    torch.testing.assert_close(
+        summed, {n: 0.5 * w + 0.7 * first[n] - 0.2 * second[n] for n, w in plain.items()}
+    )
+    torch.testing.assert_close(
+        logits_of(base, tmp_path / "sum"), logits_of(tmp_path / "sum-model"), atol=1e-4, rtol=1e-4
+    )
+    assert (
+        "do not add up"
+        in graft("adapters", "merge", runs["lora"], runs["dora"], "--out", tmp_path / "no")[2]
+    )

@@ -1,0 +1,101 @@
+import gzip
+import json
+import math
+
+import pytest
+import torch
+import transformers
+
+from gpt.evaluation.benchmarks import lambada, multiple_choice
+from gpt.model.store import open_model
+from tests.helpers import ASCII, random_model, real_data, write_jsonl
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    stored = open_model("openai-community/gpt2")
+    return stored.load(), stored.tokenizer
+
+
+@pytest.fixture(scope="module")
+def in_transformers():
+    """An ending's log-probability, and whether it is the greedy one, a text at a time."""
+    model = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+
+    @torch.no_grad()
+    def score(start, ending):
+        ids, given = torch.tensor(tokenizer.encode(start + ending)), len(tokenizer.encode(start))
+        chances = model(ids[None]).logits[0, given - 1 : -1].log_softmax(1)
+        return chances.gather(1, ids[given:, None]).sum().item(), torch.equal(
+            chances.argmax(1), ids[given:]
+        )
+
+    return score
+
+
+def first_records(name, count):
+    with gzip.open(real_data(name), "rt") as lines:
+        return [json.loads(next(lines)) for _ in range(count)]
+
+
+def test_lambada_agrees_with_transformers(gpt2, in_transformers):
+    texts = (record["text"].rsplit(" ", 1) for record in first_records("lambada_test.jsonl.gz", 8))
+    chances, hits = zip(*(in_transformers(start, f" {word}") for start, word in texts), strict=True)
+    ours = lambada(*gpt2, str(real_data("lambada_test.jsonl.gz")), 8)
+    assert ours["accuracy"] == 100 * sum(hits) / 8 > 0
+    assert ours["perplexity"] == pytest.approx(math.exp(-sum(chances) / 8), rel=1e-3)
+
+
+def test_hellaswag_picks_the_choices_of_transformers(tmp_path, gpt2, in_transformers):
+    records = first_records("hellaswag_val.jsonl.gz", 6)
+    for record in records:
+        chances = [
+            in_transformers(record["query"], f" {choice}")[0] / len(choice)
+            for choice in record["choices"]
+        ]
+        record["gold"] = chances.index(max(chances))
+    assert (
+        multiple_choice(*gpt2, str(write_jsonl(tmp_path / "a.jsonl", records)), None)["accuracy"]
+        == 100
+    )
+
+
+def test_hellaswag_as_the_hub_has_it_scores_like_its_prepared_form(tmp_path):
+    model, endings = random_model(), ["[step] cut it.", "waits [title] Go", "x"]
+    for gold in range(3):
+        raw = {
+            "activity_label": "Cook",
+            "ctx_a": "A cook.",
+            "ctx_b": "he",
+            "endings": endings,
+            "label": str(gold),
+        }
+        prepared = {
+            "query": "Cook: A cook. He",
+            "choices": [" cut it.", "waits. Go", "x"],
+            "gold": gold,
+        }
+        first, second = (
+            multiple_choice(model, ASCII, str(write_jsonl(tmp_path / "a.jsonl", [r])), None)
+            for r in (raw, prepared)
+        )
+        assert first == second
+
+
+def test_a_comparison_has_the_base_and_each_adapter_beside_the_reference(graft, demo):
+    runs = demo[0] / "adapters"
+    command = [
+        "eval",
+        demo[0] / "base",
+        "--task=qa",
+        "--data",
+        runs / "qa" / "test.jsonl",
+        "--limit=10",
+    ]
+    command += ["--adapter", runs / "qa", "--adapter", runs / "instruction"]
+    scores = json.loads(graft(*command, "--json")[1])
+    assert list(scores) == ["base", "qa", "instruction"]
+    assert scores["qa"]["f1"] > 70 > scores["instruction"]["f1"]
+    assert scores["qa"]["loss"] < scores["base"]["loss"]
+    assert graft(*command)[1].count("\nreference ") == 3
