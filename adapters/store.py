@@ -39,7 +39,7 @@ class StoredAdapter:
     def weights(self) -> dict[str, Tensor]:
         if not (self.folder / WEIGHTS_FILE).exists():
             raise GraftError(f"{self.folder} has no {WEIGHTS_FILE}; pickles are never loaded")
-        weights = {}
+        weights: dict[str, Tensor] = {}
         for name, value in read_tensors(self.folder / WEIGHTS_FILE).items():
             name = name.removeprefix(PREFIX)
             names = our_names_for_gpt2(name) if name.startswith("transformer.h.") else [name]

@@ -170,7 +170,7 @@ def open_shards(folder: Path) -> Corpus:
 def find_bin_files(source: str) -> list[Path]:
     """The llm.c or nanoGPT files that `source` names, if that is what it names."""
     path = Path(source).expanduser()
-    if is_remote(source):
+    if is_remote(source) or is_prepared(path):
         return []
     if source.endswith(".bin") or (path.is_dir() and any(path.glob("*train*.bin"))):
         return find_files(source, {".bin"})
@@ -187,6 +187,8 @@ def _map_bin(path: Path) -> Ids:
 
 
 def _bin_tokenizer(folder: Path) -> Tokenizer:
+    if is_prepared(folder):
+        raise GraftError(f"{folder} holds Graft's shards: name the folder, not files in it")
     if not (meta := folder / "meta.pkl").exists():
         return load_tokenizer("gpt2")
     # nanoGPT numbers its characters in sorted order. Listing the opcodes runs none of them.

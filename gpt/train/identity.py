@@ -33,8 +33,8 @@ def claim_run(model_and_data: dict[str, Any], config: RunConfig) -> str:
     identity = model_and_data | config.model_dump(mode="json", include=LEARNING_KEYS)
     if not path.exists() and holds_files(folder):
         raise GraftError(f"{folder} is not empty and is not a run: choose another run.dir")
-    saved = read_versioned(path, FORMAT_VERSION) if path.exists() else {"identity": None}
-    differences = _differences(saved["identity"], identity)
+    saved = read_versioned(path, FORMAT_VERSION) if path.exists() else {}
+    differences = _differences(saved.get("identity"), identity)
     elsewhere = f"choose another run.dir (model.base={folder} starts from this one's weights)"
     if not checkpoint_steps(folder):
         if (folder / RESULT).exists():

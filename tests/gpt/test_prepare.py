@@ -208,6 +208,8 @@ def test_shards_are_never_overwritten_or_used_with_another_tokenizer(tmp_path, g
     for other in ("char", "HuggingFaceTB/SmolLM2-135M"):
         with pytest.raises(GraftError, match="another tokenizer"):
             corpus_of(out, tokenizer=other)
+    with pytest.raises(GraftError, match="name the folder"):
+        corpus_of(out / "*.bin", tokenizer=None)
     os.truncate(out / "00-train-00000.bin", 100)
     with pytest.raises(GraftError, match="damaged"):
         corpus_of(out, tokenizer=None)

@@ -41,7 +41,7 @@ def test_no_preset_is_sampled(preset):
 
 
 def test_sampled_training_learns_the_same_however_the_batch_is_cut(tmp_path, corpus):
-    keys = [corpus, "data.tokenizer=gpt2", "model.layers=1"]
+    keys = [corpus, "data.tokenizer=gpt2", "model.layers=1", "optimizer.head_lr=0.1"]
     whole = curve(run_pretrain(tmp_path / "whole", *keys))
     assert curve(
         run_pretrain(tmp_path / "cut", *keys, "train.micro_batch=2", "zero.stage=3")
