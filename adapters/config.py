@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from gpt.config import Fraction, RunConfig, Sources
+from gpt.model.shape import Shape
 from gpt.section import Section
 
 
@@ -55,7 +56,7 @@ class SftConfig(RunConfig):
     @model_validator(mode="before")
     @classmethod
     def _fine_tuning_defaults(cls, keys: Any) -> Any:
-        """Small batches and AdamW. An adapter needs ten times the rate of full fine-tuning."""
+        """Small batches and AdamW."""
         defaults: dict[str, dict[str, Any]] = {
             "model": {},
             "train": {"batch_tokens": 2048, "eval_every": 100, "checkpoint_every": 100},
@@ -64,10 +65,16 @@ class SftConfig(RunConfig):
         }
         if not all(isinstance(keys.get(section, {}), dict) for section in defaults):
             return keys
-        if keys.get("optimizer", {}).get("name", "adamw") == "adamw":
-            defaults["optimizer"]["lr"] = 1e-4 if keys.get("method") == "full" else 1e-3
-        else:
-            defaults["optimizer"]["lr"] = 5e-4 if keys.get("method") == "full" else 5e-3
         return keys | {
             section: values | keys.get(section, {}) for section, values in defaults.items()
         }
+
+    def with_rate_for(self, base: Shape) -> Self:
+        """This config with `optimizer.lr` filled in, if it is not set."""
+        rate = 1e-4 if self.optimizer.name == "adamw" else 5e-4
+        if self.method == "lora":
+            rate *= 10
+        if base.unit_embedding:  # a residual stream that starts large needs larger updates
+            rate *= 5
+        optimizer = self.optimizer.model_copy(update={"lr": self.optimizer.lr or round(rate, 8)})
+        return self.model_copy(update={"optimizer": optimizer})

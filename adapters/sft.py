@@ -90,6 +90,7 @@ def fine_tuning_job(config: SftConfig) -> Job:
 
 
 def fine_tune(config: SftConfig) -> Progress:
+    config = config.with_rate_for(open_model(config.model.base).shape)
     return train(lambda: fine_tuning_job(config), config)
 
 

@@ -122,7 +122,7 @@ class OptimizerConfig(Section):
     name: Literal["muon", "adamw", "galore"] = "muon"
     """The rule for the blocks' matrices. Everything else uses AdamW."""
     lr: PositiveFloat | None = None
-    """Peak rate of block matrices: by default 0.02 (Muon), 6e-4 (AdamW) or 2.5e-3 (GaLore)."""
+    """Peak rate of block matrices; in pretraining 0.02 (Muon), 6e-4 (AdamW), 2.5e-3 (GaLore)."""
     embedding_lr: PositiveFloat | None = None
     """Peak rate of the embeddings; by default it follows from the shape and `lr`."""
     head_lr: PositiveFloat | None = None

@@ -1,5 +1,6 @@
 """The HTTP server around the page."""
 
+import logging
 import os
 import secrets
 import socket
@@ -102,4 +103,7 @@ def serve(
             if browse and (sys.platform == "darwin" or os.environ.get("DISPLAY")):
                 webbrowser.open(url)
             config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)
-            uvicorn.Server(config).run([listener])
+            server = uvicorn.Server(config)
+            # An open page never closes its stream, and cutting it off at the end is no error.
+            logging.getLogger("uvicorn.error").addFilter(lambda _: not server.should_exit)
+            server.run([listener])

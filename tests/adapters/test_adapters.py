@@ -14,6 +14,7 @@ from adapters.template import Message
 from gpt.data.batches import collate, deal
 from gpt.errors import GraftError
 from gpt.generate.sampling import Sampling
+from gpt.model.shape import Shape
 from gpt.model.store import open_model
 from launch.recipes import load_config
 from tests.helpers import ASCII, SFT_RECIPE, random_model, run_sft, save_model
@@ -138,6 +139,20 @@ def test_a_fully_tuned_model_is_prompted_by_its_template_and_a_base_is_not(
             ASCII.decode(assistant.request(voice, voice.parse("A. B?"), Sampling(), earlier).prompt)
             == expected
         )
+
+
+@pytest.mark.parametrize(
+    ("keys", "tied", "rate"),
+    [
+        ("", True, 1e-3),
+        ("method=full", True, 1e-4),
+        ("", False, 5e-3),
+        ("optimizer.lr=0.3", False, 0.3),
+    ],
+)
+def test_the_default_rate_follows_the_method_and_the_base(keys, tied, rate):
+    config = load_config(SftConfig, "lora-qa", keys.split())
+    assert config.with_rate_for(Shape(tied_head=tied)).optimizer.lr == rate
 
 
 def test_a_dry_run_shows_the_trained_tokens_and_writes_nothing(graft, tmp_path, sft_keys):
