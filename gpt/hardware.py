@@ -1,8 +1,14 @@
 """The device at hand, the number format that suits it, and what known cards can do."""
 
 import re
+import shutil
+import sysconfig
+from contextlib import suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
 
+import psutil
 import torch
 
 from gpt.errors import GraftError
@@ -58,6 +64,17 @@ def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def free_memory(device: torch.device) -> int:
+    """In a container, its limit counts and not the host's."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    free = int(psutil.virtual_memory().available)
+    with suppress(OSError, ValueError):
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        return min(free, limit - int(psutil.Process().memory_info().rss))
+    return free
+
+
 def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     """The named number format or, for `auto`, the fastest one that `device` computes natively."""
     if name in DTYPES:
@@ -75,3 +92,15 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
         )
     # Without these instructions, bf16 is emulated and many times slower than fp32.
     return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def missing_for_compiling(device: torch.device) -> str | None:
+    on_gpu = device.type == "cuda"
+    needs = {
+        "gcc and g++": shutil.which("gcc") and shutil.which("g++"),
+        "Python's headers (python3-dev)": Path(sysconfig.get_path("include"), "Python.h").exists(),
+        "Triton": not on_gpu or find_spec("triton"),
+        "a card from the Ampere series on": not on_gpu
+        or torch.cuda.get_device_capability() >= (8, 0),
+    }
+    return next((need for need, is_met in needs.items() if not is_met), None)

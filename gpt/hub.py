@@ -7,6 +7,7 @@ from gpt.errors import GraftError
 
 TOKENIZER_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json"]
 MODEL_FILES = [*TOKENIZER_FILES, "model*.safetensors"]
+GRAFT_FILES = "graft-*.json"
 
 
 def local_folder(name: str, files: list[str]) -> Path:
@@ -17,13 +18,14 @@ def local_folder(name: str, files: list[str]) -> Path:
         raise GraftError(f"{name} is a file: name the folder that holds the model")
     from huggingface_hub import snapshot_download
 
+    wanted = [*files, GRAFT_FILES]
     # The cache comes first, so that a run does not change, or stall, with the hub.
     with suppress(OSError, ValueError):
-        cached = Path(snapshot_download(name, allow_patterns=files, local_files_only=True))
+        cached = Path(snapshot_download(name, allow_patterns=wanted, local_files_only=True))
         if all(any(cached.glob(pattern)) for pattern in files):
             return cached
     try:
-        return Path(snapshot_download(name, allow_patterns=files))
+        return Path(snapshot_download(name, allow_patterns=wanted))
     except Exception as error:  # the hub client raises from several unrelated families
         raise GraftError(
             f"{name} is not a folder, and the Hugging Face hub did not serve it "

@@ -1,6 +1,8 @@
 """What is where in a run folder."""
 
+import json
 from pathlib import Path
+from typing import Any
 
 from gpt.errors import GraftError
 
@@ -34,3 +36,9 @@ def result_of(folder: Path) -> Path:
     if steps := checkpoint_steps(folder):
         return checkpoint_folder(folder, steps[-1])
     raise GraftError(f"the run in {folder} has not saved anything yet")
+
+
+def read_metrics(run: Path) -> list[dict[str, Any]]:
+    path = run / METRICS_FILE
+    lines = path.read_text().split("\n") if path.exists() else []
+    return [json.loads(line) for line in lines[:-1]]  # a kill can leave the last one unfinished

@@ -17,8 +17,8 @@ from gpt.config import PretrainConfig
 from gpt.model import store
 from gpt.model.shape import Shape
 from gpt.model.transformer import GPT
+from gpt.run_folder import read_metrics
 from gpt.tokenizer import CharTokenizer
-from gpt.train.monitor import read_metrics
 from gpt.train.pretrain import pretrain
 from launch.recipes import load_config
 
@@ -45,6 +45,14 @@ def random_model(seed=0, **switches):
     for name, parameter in model.named_parameters():
         torch.nn.init.normal_(parameter, float("norm.weight" in name), 0.2)
     return model.eval()
+
+
+@torch.no_grad()
+def greedy_without_cache(model, prompt, count):
+    tokens = list(prompt)
+    while len(tokens) < len(prompt) + count and tokens[-1] != ASCII.end_id:
+        tokens.append(model(torch.tensor([tokens]))[0, -1, : ASCII.vocab_size].argmax().item())
+    return tokens[len(prompt) :]
 
 
 def save_model(model, folder, tokenizer=ASCII):

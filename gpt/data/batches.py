@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from gpt.data.families import Family, find_families
 from gpt.data.shards import Ids
 from gpt.model.attention import PackedAttention
 from gpt.model.loss import Shortlist
@@ -51,14 +52,15 @@ class Batch:
     tokens: Tensor
     targets: Tensor
     keep: Tensor | None = None
+    positions: Tensor | None = None
     packing: PackedAttention | None = None
     shortlist: Shortlist | None = None
 
     def map(self, move: Callable[[Tensor], Tensor]) -> "Batch":
-        keep = None if self.keep is None else move(self.keep)
+        keep, positions = (x if x is None else move(x) for x in (self.keep, self.positions))
         packing = self.packing and self.packing.map(move)
         shortlist = Shortlist(*map(move, self.shortlist)) if self.shortlist else None
-        return Batch(move(self.tokens), move(self.targets), keep, packing, shortlist)
+        return Batch(move(self.tokens), move(self.targets), keep, positions, packing, shortlist)
 
     def loss(self, model: nn.Module, device: torch.device) -> Tensor:
         """The sum, not the mean: only sums add up the same however a batch is cut."""
@@ -67,9 +69,7 @@ class Batch:
 
     @property
     def layout(self) -> dict[str, Any]:
-        packed = (
-            {"positions": self.packing.positions, "attend": self.packing} if self.packing else {}
-        )
+        packed = {"positions": self.positions, "attend": self.packing} if self.packing else {}
         return {"keep": self.keep, **packed}
 
 
@@ -77,29 +77,51 @@ class Batch:
 _IDLE = Row(np.zeros(2, dtype=np.uint32), np.zeros(2, dtype=bool))
 
 
+def families_of(rows: Sequence[Row]) -> list[Family]:
+    """Examples that begin alike go together. Windows of text stay apart, to keep one shape."""
+    if all(row.trained is None for row in rows):
+        alone = [Family([i], [np.arange(row.length)], row.length) for i, row in enumerate(rows)]
+        return sorted(alone, key=lambda family: -family.length)
+    return find_families([row.tokens[:-1] for row in rows])
+
+
 def collate(rows: Sequence[Row]) -> Batch:
-    """Rows of one length are stacked; others are packed end to end, with no padding."""
+    """Windows of one length are stacked; all else is packed end to end, with no padding.
+
+    Either way the targets are in the order of the rows.
+    """
     rows = rows or [_IDLE]
-    tokens = torch.from_numpy(np.concatenate([row.tokens[:-1] for row in rows], dtype=np.int64))
-    targets = torch.from_numpy(np.concatenate([row.tokens[1:] for row in rows], dtype=np.int64))
-    keep = None
-    if any(row.trained is not None for row in rows):
-        keep = torch.from_numpy(np.concatenate([row.scored for row in rows]).nonzero()[0])
-        targets = targets[keep]
-    lengths = [row.length for row in rows]
-    if len(set(lengths)) == 1:
-        return Batch(tokens.view(len(rows), -1), targets, keep)
-    return Batch(tokens[None], targets, keep, PackedAttention.of(lengths))
+    if all(row.trained is None and row.length == rows[0].length for row in rows):
+        windows = torch.from_numpy(np.stack([row.tokens for row in rows], dtype=np.int64))
+        return Batch(windows[:, :-1].contiguous(), windows[:, 1:].flatten())
+    families = families_of(rows)
+    lengths = [family.length for family in families]
+    tokens, positions, reach = np.zeros((3, sum(lengths)), np.int64)
+    scored, start = {}, 0
+    for family in families:
+        for member, path in zip(family.members, family.paths, strict=True):
+            row, places = rows[member], start + path
+            tokens[places], positions[places] = row.tokens[:-1], np.arange(row.length)
+            reach[places] = np.maximum(reach[places], path[-1] + 1 - path)
+            scored[member] = places[row.scored]
+        start += family.length
+    return Batch(
+        torch.tensor(tokens)[None],
+        torch.tensor(np.concatenate([row.tokens[1:][row.scored] for row in rows], dtype=np.int64)),
+        torch.tensor(np.concatenate([scored[index] for index in range(len(rows))])),
+        torch.tensor(positions)[None],
+        PackedAttention.of(lengths, torch.tensor(reach)),
+    )
 
 
 def deal(rows: Sequence[Row], hands: int) -> list[list[Row]]:
-    """Split rows into `hands` lists with nearly equal numbers of tokens."""
+    """Split rows into `hands` lists with nearly equal numbers of tokens to compute."""
     dealt: list[list[Row]] = [[] for _ in range(hands)]
     loads = [(0, hand) for hand in range(hands)]
-    for row in sorted(rows, key=lambda row: -row.length):
+    for family in families_of(rows):
         load, hand = loads[0]
-        heapq.heapreplace(loads, (load + row.length, hand))
-        dealt[hand].append(row)
+        heapq.heapreplace(loads, (load + family.length, hand))
+        dealt[hand] += (rows[member] for member in family.members)
     return dealt
 
 

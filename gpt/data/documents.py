@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from gpt.data.records import Record, column_name, read_records, reading
+from gpt.data.records import MissingColumnError, Record, column_name, read_records, reading
 from gpt.data.sources import RECORD_FORMATS, File, Part
 from gpt.errors import GraftError
 
@@ -29,7 +29,7 @@ def read_pieces(part: Part, column: str | None = None) -> Iterator[Piece]:
         return
     columns = (column_name(column),) if column else TEXT_COLUMNS
     for record in read_records(part, columns):
-        text = _text_of(record, columns)
+        text = text_of(record, columns)
         yield from _cut(text[at : at + PIECE_CHARS] for at in range(0, len(text), PIECE_CHARS))
 
 
@@ -41,10 +41,10 @@ def _blocks_of_file(file: File) -> Iterator[str]:
             yield block
 
 
-def _text_of(record: Record, columns: tuple[str, ...]) -> str:
+def text_of(record: Record, columns: tuple[str, ...]) -> str:
     name = next((name for name in columns if name in record.fields), None)
     if name is None:
-        raise GraftError(
+        raise MissingColumnError(
             f"{record.place}: no column called {' or '.join(columns)}; choose one of "
             f"{', '.join(record.fields)} with --column or data.column"
         )

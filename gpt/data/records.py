@@ -18,6 +18,10 @@ MAX_RECORD_CHARS = 2**28
 MAX_TITLE_ROWS = 20
 
 
+class MissingColumnError(GraftError):
+    pass
+
+
 @dataclass(frozen=True)
 class Record:
     place: str
@@ -136,7 +140,7 @@ def _find_header(top: list[str], file: File, columns: Collection[str]) -> tuple[
         }
         if any(known.values()):
             return index, max(known, key=known.__getitem__)
-    raise GraftError(
+    raise MissingColumnError(
         f"{file} has no header with any of the columns {', '.join(columns)}: "
         f"it starts with {top[0].strip()!r:.80}"
     )

@@ -13,7 +13,7 @@ from gpt.data.records import Record, read_records
 from gpt.data.sources import RECORD_FORMATS, find_parts
 from gpt.errors import GraftError
 from gpt.evaluation.likelihood import likelihoods, mean_with_error, with_perplexity
-from gpt.generate.engine import continuation_prompt
+from gpt.generate.request import continuation_prompt
 from gpt.model.transformer import GPT
 from gpt.tokenizer import Tokenizer
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import torch
 
-from gpt.data.batches import Row, collate
-from gpt.model.loss import chunk_rows
+from gpt.data.batches import Row, collate, families_of
+from gpt.model.loss import judge
 from gpt.model.transformer import GPT
 
-BATCH_TOKENS = {"cpu": 2048, "cuda": 16_384}
+BATCH_TOKENS = {"cpu": 1024, "cuda": 16_384}
 
 
 class Likelihood(NamedTuple):
@@ -28,38 +28,32 @@ def mean_with_error(name: str, values: Sequence[float]) -> dict[str, float]:
 def _batches(rows: Sequence[Row], max_tokens: int) -> Iterator[list[int]]:
     """Indices of rows, longest first, so that each batch's are of like length."""
     batch: list[int] = []
-    for index in sorted(range(len(rows)), key=lambda index: -rows[index].length):
-        if batch and (len(batch) + 1) * rows[batch[0]].length > max_tokens:
+    tokens = 0
+    for family in families_of(rows):
+        if batch and tokens + family.length > max_tokens:
             yield batch
-            batch = []
-        batch.append(index)
+            batch, tokens = [], 0
+        batch += family.members
+        tokens += family.length
     yield batch
 
 
 @torch.no_grad()
 def likelihoods(model: GPT, rows: Sequence[Row]) -> list[Likelihood]:
-    """For each row's scored tokens. The head runs on those alone, a chunk at a time."""
-    device, found = model.lm_head.weight.device, {}
-    chunk = chunk_rows(model.shape.embedding_rows, device.type)
+    """For each row's scored tokens. The head runs on those alone."""
+    device, found = model.device, {}
     for indices in _batches(rows, BATCH_TOKENS[device.type]):
         batch = collate([rows[index] for index in indices]).map(lambda tensor: tensor.to(device))
         hidden = model.read(batch.tokens, **batch.layout).flatten(0, -2)
-        scores, hits = [], []
-        for part, targets in zip(hidden.split(chunk), batch.targets.split(chunk), strict=True):
-            logits = model.lm_head(part).float()
-            scores.append(logits.gather(1, targets[:, None])[:, 0] - logits.logsumexp(1))
-            hits.append(logits.argmax(1) == targets)
         counts = [rows[index].target_count for index in indices]
-        by_row = (torch.cat(values).cpu().split(counts) for values in (scores, hits))
+        by_row = (x.cpu().split(counts) for x in judge(model.lm_head, hidden, batch.targets))
         for index, score, hit in zip(indices, *by_row, strict=True):
             found[index] = Likelihood(score.double().sum().item(), bool(hit.all()))
     return [found[index] for index in range(len(rows))]
 
 
-def mean_loss(model: GPT, rows: Sequence[Row]) -> dict[str, float]:
-    """The loss a token. Its error is taken over rows, as one row's tokens are not independent."""
-    losses = [-found.log_probability for found in likelihoods(model, rows)]
-    counts = [row.target_count for row in rows]
+def mean_loss(losses: Sequence[float], counts: Sequence[int]) -> dict[str, float]:
+    """The loss a token, from each row's sum. The error is over rows, which are independent."""
     loss, mean_count = sum(losses) / sum(counts), statistics.fmean(counts)
     spread = [
         loss + (total - loss * count) / mean_count

@@ -7,7 +7,7 @@ from gpt.data.shards import Ids, TokenStream
 from gpt.data.sources import find_parts
 from gpt.data.windows import covering_windows
 from gpt.errors import GraftError
-from gpt.evaluation.likelihood import mean_loss, with_perplexity
+from gpt.evaluation.likelihood import likelihoods, mean_loss, with_perplexity
 from gpt.model.transformer import GPT
 from gpt.tokenizer import Tokenizer
 
@@ -30,4 +30,6 @@ def perplexity(
     rows = covering_windows(TokenStream(arrays), context)[:limit]
     if not rows:
         raise GraftError(f"{source} has too little text to evaluate on")
-    return {"tokens": sum(row.length for row in rows)} | with_perplexity(mean_loss(model, rows))
+    losses = [-found.log_probability for found in likelihoods(model, rows)]
+    counts = [row.length for row in rows]
+    return {"tokens": sum(counts)} | with_perplexity(mean_loss(losses, counts))

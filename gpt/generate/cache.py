@@ -1,55 +1,113 @@
 """The keys and values of tokens already read, so that each new token costs one position."""
 
-from functools import partial
+import math
+import mmap
+from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from gpt.model.attention import Attend, fused_attention
-from gpt.model.shape import Shape
+from gpt.model.attention import Attend, as_bias, fused_attention
+from gpt.model.transformer import GPT
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def _mask(ends: Tensor, length: int, dtype: torch.dtype) -> Tensor:
+    """For queries that may look as far as `ends`."""
+    return as_bias(torch.arange(length, device=ends.device) <= ends[:, None], dtype)
+
+
+def _zeros(size: tuple[int, ...], like: Tensor) -> Tensor:
+    """On the host, a page of them takes memory only once it is used."""
+    if like.device.type != "cpu":
+        return like.new_zeros(size)
+    pages = mmap.mmap(-1, math.prod(size) * like.itemsize)
+    return torch.frombuffer(pages, dtype=like.dtype).view(size)
+
+
+@dataclass(frozen=True)
+class ChunkAttention:
+    """For the next stretch of one sequence."""
+
+    memory: Tensor
+    """(keys and values, heads, time up to the chunk's end, head size)"""
+    mask: Tensor | None
+    """None for the first chunk, which is plainly causal."""
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+        self.memory[:, :, -q.size(1) :] = torch.cat((k, v)).transpose(1, 2)
+        if self.mask is not None:
+            k, v = self.memory.transpose(1, 2).split(1)
+        return fused_attention(q, k, v, mask=self.mask)
+
+
+@dataclass(frozen=True)
+class DecodeAttention:
+    """For one new token in each of the first slots."""
+
+    keys: Tensor
+    values: Tensor
+    ends: Tensor
+    mask: Tensor
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+        count, length = q.size(0), self.mask.size(-1)
+        slots = torch.arange(count, device=q.device)
+        self.keys[slots, :, self.ends], self.values[slots, :, self.ends] = k[:, 0], v[:, 0]
+        # Heads that share keys stand in for positions, so that the keys are read once.
+        mixed = F.scaled_dot_product_attention(
+            q[:, 0].unflatten(1, (k.size(2), -1)),
+            self.keys[:count, :, :length],
+            self.values[:count, :, :length],
+            attn_mask=self.mask,
+        )
+        return mixed.reshape(q.shape)
 
 
 class KVCache:
-    """A slot for each sequence. It grows in doublings, so a long context costs only when used."""
+    """A slot for each sequence. What has not been reserved ahead grows in doublings."""
 
-    def __init__(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, model: GPT) -> None:
+        shape = model.shape
         # (layers, keys and values, slots, heads, time, head size)
         size = (shape.layers, 2, 0, shape.key_heads, 0, shape.head_width)
-        self.memory = torch.zeros(size, dtype=dtype, device=device)
+        self.memory = torch.zeros(size, dtype=model.dtype, device=model.device)
+        self.token_bytes = 2 * shape.layers * shape.key_heads * shape.head_width
+        self.token_bytes *= model.dtype.itemsize
+        self.slots = self.length = 0
+        self._layers: list[list[Tensor]] = []
 
-    def _reserve(self, slots: int, length: int) -> None:
+    def reserve(self, slots: int, length: int) -> None:
+        if slots <= self.slots and length <= self.length:
+            return
         old = self.memory
         layers, _, old_slots, heads, old_length, head_width = old.shape
-        if slots > old_slots or length > old_length:
-            slots = max(old_slots, 1 << (slots - 1).bit_length())
-            length = max(old_length, 64, 1 << (length - 1).bit_length())
-            self.memory = old.new_zeros(layers, 2, slots, heads, length, head_width)
-            self.memory[:, :, :old_slots, :, :old_length] = old
+        slots = max(self.slots, power_of_two(slots))
+        length = max(self.length, 64, power_of_two(length))
+        # With some to spare no slice is the whole, a case that the compiler would treat apart.
+        self.memory = _zeros((layers, 2, slots + 1, heads, length + 8, head_width), old)
+        self.memory[:, :, :old_slots, :, :old_length] = old
+        self.slots, self.length = slots, length
+        self._layers = [[half.detach() for half in layer] for layer in self.memory]
 
-    def move(self, source: int, target: int, length: int) -> None:
-        self.memory[:, :, target, :, :length] = self.memory[:, :, source, :, :length]
+    def bytes_for(self, slots: int, length: int) -> int:
+        return (power_of_two(slots) + 1) * power_of_two(length) * self.token_bytes
 
-    def prefill(self, slot: int, length: int) -> list[Attend]:
-        """Each layer's attention for reading one whole prompt into `slot`."""
-        self._reserve(slot + 1, length)
+    def part(self, slot: int, length: int | None = None) -> Tensor:
+        """A view of one sequence: (layers, keys and values, heads, time, head size)."""
+        return self.memory[:, :, slot, :, :length]
 
-        def attend(layer: Tensor, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-            layer[:, slot, :, :length] = torch.cat((k, v)).transpose(1, 2)
-            return fused_attention(q, k, v)
+    def chunk(self, slot: int, positions: Tensor, end: int) -> list[Attend]:
+        """Each layer's attention for reading `positions`, which stop before `end`, into `slot`."""
+        self.reserve(slot + 1, end)
+        mask = _mask(positions, end, self.memory.dtype) if len(positions) < end else None
+        return [ChunkAttention(layer, mask) for layer in self.part(slot, end)]
 
-        return [partial(attend, layer) for layer in self.memory]
-
-    def decode(self, lengths: list[int]) -> list[Attend]:
-        """Each layer's attention for one new token in each of the first slots."""
-        count, longest = len(lengths), max(lengths) + 1
-        self._reserve(count, longest)
-        device = self.memory.device
-        slots, ends = torch.arange(count, device=device), torch.tensor(lengths, device=device)
-        visible = (torch.arange(longest, device=device) <= ends[:, None])[:, None, None]
-
-        def attend(layer: Tensor, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-            layer[0, slots, :, ends], layer[1, slots, :, ends] = k[:, 0], v[:, 0]
-            keys, values = layer[:, :count, :, :longest].transpose(2, 3)
-            return fused_attention(q, keys, values, mask=visible)
-
-        return [partial(attend, layer) for layer in self.memory]
+    def decode(self, ends: Tensor, length: int) -> list[Attend]:
+        """Each layer's attention for tokens at `ends`, all of which are below `length`."""
+        mask = _mask(ends, length, self.memory.dtype)[:, None, None]
+        return [DecodeAttention(keys, values, ends, mask) for keys, values in self._layers]

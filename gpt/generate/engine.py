@@ -1,72 +1,33 @@
 """The one generation path: sequences join and leave a batch that advances a token at a time."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from gpt.errors import GraftError
 from gpt.generate.cache import KVCache
-from gpt.generate.sampling import Sampler, Sampling
-from gpt.generate.text import TextStream
-from gpt.model.attention import Attend
+from gpt.generate.decoding import Adapters, DecodePass
+from gpt.generate.prefixes import Prefix, PrefixStore
+from gpt.generate.request import Generation, Listener, Request
+from gpt.generate.sampling import NO_TOKEN, choose
+from gpt.model.attention import changing_shapes
+from gpt.model.loss import judge
 from gpt.model.transformer import GPT
 from gpt.tokenizer import Tokenizer
 
-FinishReason = Literal["stop", "length", "cancelled", "error"]
+CHUNK_TOKENS = {"cpu": 256, "cuda": 2048}
+"""How much prompt is read between two tokens of the answers under way."""
+PASS_TOKENS = {"cpu": 1, "cuda": 512}
+"""What the shortest prompt counts as: on a GPU, a pass costs its launches whatever its size."""
+UNDISTURBED_CHUNKS = 8
+"""With no answer under way, this many chunks are read in one pass."""
 
 
-@dataclass(frozen=True)
-class Request:
-    prompt: list[int]
-    sampling: Sampling = Sampling()  # noqa: RUF009
-    adapter: Any = None
-    """Handed, with those of the other rows, to the engine's `select_adapters`."""
-    slide: bool = False
-    """When the window is full, forget the oldest tokens instead of stopping."""
-    run_to_length: bool = False
-    """Keep computing after the text has ended, for ranks that must stay in step."""
-
-
-def continuation_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
-    """`text` as it is. With no text, the model starts a new document."""
-    return [*tokenizer.start_ids, *tokenizer.encode(text)] or [tokenizer.end_id]
-
-
-class Generation:
-    """A request under way. `text` grows until `finish_reason` is set."""
-
-    def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
-        self.request = request
-        self.tokens: list[int] = []
-        self.text = ""
-        self.finish_reason: FinishReason | None = None
-        self.cancelled = False
-        """Set from any thread to free the slot at the next step."""
-        self.cached = 0
-        """Tokens in this sequence's slot of the cache."""
-        self._end_id = tokenizer.end_id
-        self._sampler = Sampler(request.sampling)
-        self._stream = TextStream(tokenizer, request.prompt)
-        self._ended = False
-
-    def advance(self, logits: Tensor, window_full: bool) -> None:
-        token = self._sampler.choose(logits, self.tokens)
-        self.tokens.append(token)
-        self._ended |= token == self._end_id
-        if not self._ended:
-            self.text += self._stream.push(token)
-        out_of_room = window_full and not self.request.slide
-        if (
-            len(self.tokens) == self.request.sampling.max_new_tokens
-            or out_of_room
-            or (self._ended and not self.request.run_to_length)
-        ):
-            self.text += self._stream.flush()
-            self.finish_reason = "stop" if self._ended else "length"
+class PromptTooLongError(GraftError):
+    def __init__(self, length: int, most: int, unit: str = "tokens") -> None:
+        super().__init__(f"the prompt has {length:,} {unit} and the model reads at most {most:,}")
 
 
 class Engine:
@@ -77,16 +38,16 @@ class Engine:
         model: GPT,
         tokenizer: Tokenizer,
         *,
-        slots: int = 16,
+        slots: int = 32,
         context: int | None = None,
-        device: torch.device | None = None,
-        select_adapters: Callable[[list[Any]], None] = lambda adapters: None,
+        adapters: Adapters | None = None,
+        graphed: bool = False,
     ) -> None:
         self.model, self.tokenizer, self.slots = model.eval(), tokenizer, slots
         self.context = context or model.shape.context
-        self.device = device or model.lm_head.weight.device
-        self.select_adapters = select_adapters
-        self.cache = KVCache(model.shape, model.lm_head.weight.dtype, self.device)
+        self.adapters = adapters or Adapters()
+        self.cache, self.prefixes = KVCache(model), PrefixStore()
+        self.decode = DecodePass(model, self.cache, self.adapters, graphed)
         self.waiting: deque[Generation] = deque()
         self.running: list[Generation] = []
         """Sequence i is in slot i, so the batch is always one unbroken stretch of the cache."""
@@ -95,13 +56,12 @@ class Engine:
     def busy(self) -> bool:
         return bool(self.waiting or self.running)
 
-    def submit(self, request: Request) -> Generation:
-        if len(request.prompt) > self.context and not request.slide:
-            raise GraftError(
-                f"the prompt has {len(request.prompt):,} tokens "
-                f"and the model reads at most {self.context:,}"
-            )
-        generation = Generation(request, self.tokenizer)
+    def submit(self, request: Request, notify: Listener = lambda _: None) -> Generation:
+        """`notify` is called, on the stepping thread, after each change to the generation."""
+        length = len(request.prompt) + len(request.reference[:-1])
+        if length > self.context and not request.slide:
+            raise PromptTooLongError(length, self.context)
+        generation = Generation(request, self.tokenizer, self.context, notify)
         self.waiting.append(generation)
         return generation
 
@@ -113,68 +73,120 @@ class Engine:
 
     @torch.no_grad()
     def step(self) -> None:
-        """Give each running sequence one more token, and then start the ones that fit."""
-        self._retire()
-        for slot, generation in enumerate(self.running):
-            if generation.cached == self.context:
-                # Dropping a quarter at once pays for reading the rest again.
-                seen = (generation.request.prompt + generation.tokens)[:-1]
-                self._prefill(slot, seen[len(seen) - self.context * 3 // 4 :])
-        if self.running:
-            self._decode()
+        """Give each answer under way one more token, and then read a chunk of waiting prompts."""
+        kind = self.model.device.type
+        with changing_shapes():
             self._retire()
-        while self.waiting and len(self.running) < self.slots:
-            generation = self.waiting.popleft()
-            self.running.append(generation)
-            if not generation.cancelled:
-                prompt = generation.request.prompt[-self.context :]
-                logits = self._prefill(len(self.running) - 1, prompt)
-                generation.advance(logits, generation.cached == self.context)
-            self._retire()
+            if self._is_answering:
+                self._decode()
+                self._retire()
+            room = CHUNK_TOKENS[kind]
+            while room > 0 and (slot := self._next_reader()) is not None:
+                room -= max(self._read(slot), PASS_TOKENS[kind])
+                self._retire()
 
     def abandon_running(self) -> None:
         """Give up on the batch after a step has failed."""
         for generation in self.running:
-            generation.finish_reason = generation.finish_reason or "error"
+            generation.end("error")
         self.running.clear()
 
-    def _prefill(self, slot: int, tokens: list[int]) -> Tensor:
-        generation = self.running[slot]
-        generation.cached = len(tokens)
-        attend = self.cache.prefill(slot, len(tokens))
-        last = torch.tensor([len(tokens) - 1], device=self.device)
-        return self._forward([generation], [tokens], attend, keep=last)[0]
+    def fall_back(self) -> None:
+        """Decode in the plainest way from now on."""
+        self.decode = DecodePass(self.model, self.cache, self.adapters, graphed=False)
+
+    @property
+    def _is_answering(self) -> bool:
+        return not all(generation.is_reading for generation in self.running)
 
     def _decode(self) -> None:
-        lengths = [generation.cached for generation in self.running]
-        tokens = [generation.tokens[-1:] for generation in self.running]
-        positions = torch.tensor(lengths, device=self.device)[:, None]
-        logits = self._forward(
-            self.running, tokens, self.cache.decode(lengths), positions=positions
+        """A sequence that is still reading rides along; its next chunk overwrites the result."""
+        batch = self.running
+        logits = self.decode(
+            [generation.window[-1] for generation in batch],
+            [generation.cached for generation in batch],
+            [generation.request.adapter for generation in batch],
         )
-        for generation, row in zip(self.running, logits, strict=True):
-            generation.cached += 1
-            generation.advance(row, generation.cached == self.context)
+        slots = [slot for slot, generation in enumerate(batch) if not generation.is_reading]
+        for slot in slots:
+            batch[slot].cached += 1
+        self._advance(slots, logits if len(slots) == len(batch) else logits[slots])
 
-    def _forward(
-        self,
-        rows: list[Generation],
-        tokens: list[list[int]],
-        attend: Sequence[Attend],
-        **where: Tensor,
-    ) -> Tensor:
-        self.select_adapters([generation.request.adapter for generation in rows])
-        logits = self.model(torch.tensor(tokens, device=self.device), attend=attend, **where)
-        # Rows past the vocabulary are padding, which no text has a token for.
-        return logits.view(len(rows), -1)[:, : self.tokenizer.vocab_size].float().cpu()
+    def _advance(self, slots: list[int], logits: Tensor) -> None:
+        # Columns past the vocabulary are padding, which no text has a token for.
+        logits = logits[:, : self.tokenizer.vocab_size].float()
+        tokens = choose(logits, [self.running[slot].sampler for slot in slots])
+        for slot, token in zip(slots, tokens, strict=True):
+            if token == NO_TOKEN:
+                self.running[slot].end("error")
+            else:
+                self.running[slot].advance(token)
+
+    def _next_reader(self) -> int | None:
+        for slot, generation in enumerate(self.running):
+            if generation.is_reading:
+                return slot
+        if not self.waiting or len(self.running) == self.slots:
+            return None
+        slot, generation = len(self.running), self.waiting.popleft()
+        self.running.append(generation)
+        self.cache.reserve(slot + 1, len(generation.window))
+        wanted = self._prefix(slot, len(generation.window) - 1)  # the last token gives the logits
+        known = (self._prefix(other, self.running[other].cached) for other in range(slot))
+        generation.cached = generation.reused = self.prefixes.fill(wanted, known)
+        return slot
+
+    def _prefix(self, slot: int, length: int) -> Prefix:
+        generation = self.running[slot]
+        tokens = generation.window[:length]
+        return Prefix.of(generation.request.adapter, tokens, self.cache.part(slot, length))
+
+    def _read(self, slot: int) -> int:
+        """Take in one chunk of a prompt, and return its size."""
+        generation, device = self.running[slot], self.model.device
+        most = CHUNK_TOKENS[device.type] * (1 if self._is_answering else UNDISTURBED_CHUNKS)
+        start = generation.cached
+        tokens = generation.window[start : start + most]
+        generation.cached += len(tokens)
+        is_last = generation.cached == len(generation.window)
+        reference = list(generation.request.reference) if is_last else []
+        inputs = torch.tensor([tokens + reference[:-1]], device=device)
+        end = start + inputs.size(1)
+        positions = torch.arange(start, end, device=device)
+        layout = {
+            "positions": positions[None],
+            "attend": self.cache.chunk(slot, positions, end),
+            "keep": positions[len(tokens) - 1 :] - start,
+        }
+        self.adapters.select_for_all(generation.request.adapter)
+        if reference:
+            hidden = self.model.read(inputs, **layout)  # type: ignore[arg-type]
+            scores, _ = judge(self.model.lm_head, hidden, inputs.new_tensor(reference))
+            generation.reference_loss = -float(scores.sum())
+            logits = self.model.lm_head(hidden[:1])
+        else:
+            logits = self.model(inputs, **layout)
+        if is_last:
+            self._advance([slot], logits)
+        return len(tokens)
 
     def _retire(self) -> None:
+        for generation in [waiting for waiting in list(self.waiting) if waiting.cancelled]:
+            self.waiting.remove(generation)
+            generation.end("cancelled")
         for slot in reversed(range(len(self.running))):
             generation = self.running[slot]
-            if generation.cancelled:
-                generation.finish_reason = generation.finish_reason or "cancelled"
-            if generation.finish_reason:
-                last = self.running.pop()
-                if last is not generation:
-                    self.cache.move(len(self.running), slot, last.cached)
-                    self.running[slot] = last
+            if generation.cancelled and not generation.finish_reason:
+                generation.end("cancelled")
+            if not generation.finish_reason:
+                continue
+            prefix = self._prefix(slot, generation.cached)
+            if prefix.memory[-1].sum(dtype=torch.float32).isfinite():
+                self.prefixes.keep(prefix)
+            else:  # a mask does not hide an overflow from the slot's next sequence
+                self.cache.part(slot).zero_()
+            last = self.running.pop()
+            if last is not generation:
+                self.running[slot] = last
+                moved = self.cache.part(len(self.running), last.cached)
+                self.cache.part(slot, last.cached).copy_(moved)

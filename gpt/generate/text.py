@@ -1,5 +1,7 @@
 """Decoding tokens as they come."""
 
+from collections.abc import Sequence
+
 from gpt.tokenizer import Tokenizer
 
 
@@ -23,3 +25,16 @@ class TextStream:
     def flush(self) -> str:
         """What has not been given out yet."""
         return self.decode(self.window)[len(self.decode(self.window[: self.shown])) :]
+
+
+def before_stop(text: str, start: int, stops: Sequence[str]) -> tuple[int, bool]:
+    """How much of `text` can be shown, and whether a stop string follows it.
+
+    An ending that may yet become one is held back. None begins before `start`.
+    """
+    if found := [at for stop in stops if (at := text.find(stop, start)) >= 0]:
+        return min(found), True
+    for at in range(start, len(text) if stops else start):
+        if any(stop.startswith(text[at:]) for stop in stops):
+            return at, False
+    return len(text), False

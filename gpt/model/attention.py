@@ -1,12 +1,16 @@
 """Who may look at whom. The model is the same in every use; only this part is swapped."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import Protocol, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+TO_THE_END = 2**31
 
 
 class Attend(Protocol):
@@ -34,26 +38,42 @@ def fused_attention(
     return mixed.transpose(1, 2)
 
 
+def as_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """A mask in the form that the kernels take as it is: added to the scores, in aligned rows."""
+    keys = visible.size(-1)
+    bias = visible.new_zeros((*visible.shape[:-1], keys // 16 * 16 + 16), dtype=dtype)
+    return bias[..., :keys].masked_fill_(~visible, -torch.inf)
+
+
+def changing_shapes() -> AbstractContextManager[object]:
+    """Rules out cuDNN's kernel, the default on an H100, which makes a new plan for every shape."""
+    return sdpa_kernel(
+        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    )
+
+
 @dataclass(frozen=True)
 class PackedAttention:
     """Attention for examples laid end to end in one row, none of which sees another.
 
     For this one operation each example gets a row of its own, among others of like length. That
-    keeps the fused causal kernel, which a mask would rule out, and no linear layer sees padding.
+    keeps the fused kernels, and no linear layer sees padding. Examples that share a beginning
+    share a row, in which a mask keeps their endings apart.
     """
 
-    positions: Tensor
-    """(1, tokens): each token's place in its own example."""
     spread: Tensor
     """The packed token that goes to each place in the padded rows."""
     gather: Tensor
     """The reverse of `spread`."""
     blocks: tuple[tuple[int, int], ...]
     """The number and length of the padded rows in each call of the kernel."""
+    masks: tuple[Tensor | None, ...]
+    """For each of those calls; None where it is plainly causal."""
+    _biases: dict[torch.dtype, list[Tensor | None]] = field(default_factory=dict, init=False)
 
     @classmethod
-    def of(cls, lengths: list[int]) -> Self:
-        """Fastest with the longest examples first."""
+    def of(cls, lengths: list[int], reach: Tensor) -> Self:
+        """`reach` counts the tokens that see each one, from itself on. Longest first is fastest."""
         blocks: list[tuple[int, int]] = []
         for length in lengths:
             if blocks and 0.7 * blocks[-1][1] <= length <= blocks[-1][1]:
@@ -63,20 +83,39 @@ class PackedAttention:
         sizes = torch.tensor(lengths)
         padded = torch.tensor([length for count, length in blocks for _ in range(count)])
         packed = torch.arange(sum(lengths))
-        positions = packed - (sizes.cumsum(0) - sizes).repeat_interleave(sizes)
-        gather = positions + (padded.cumsum(0) - padded).repeat_interleave(sizes)
+        places = packed - (sizes.cumsum(0) - sizes).repeat_interleave(sizes)
+        gather = places + (padded.cumsum(0) - padded).repeat_interleave(sizes)
         # Padding repeats token 0. It comes last in its row, so no real token looks at it.
         spread = packed.new_zeros(int(padded.sum())).scatter_(0, gather, packed)
-        return cls(positions[None], spread, gather, tuple(blocks))
+        reach = reach.masked_fill(places + reach == sizes.repeat_interleave(sizes), TO_THE_END)
+        reach = torch.full_like(spread, TO_THE_END).scatter_(0, gather, reach)
+        parts = reach.split([count * length for count, length in blocks])
+        masks = (_mask(part.view(block)) for part, block in zip(parts, blocks, strict=True))
+        return cls(spread, gather, tuple(blocks), tuple(masks))
 
     def map(self, move: Callable[[Tensor], Tensor]) -> Self:
-        return type(self)(move(self.positions), move(self.spread), move(self.gather), self.blocks)
+        masks = tuple(mask if mask is None else move(mask) for mask in self.masks)
+        return type(self)(move(self.spread), move(self.gather), self.blocks, masks)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
         sizes = [count * length for count, length in self.blocks]
-        parts = (x.squeeze(0).index_select(0, self.spread).split(sizes) for x in (q, k, v))
+        is_padded = len(self.spread) > len(self.gather)
+        rows = (x.squeeze(0) for x in (q, k, v))
+        parts = ((x.index_select(0, self.spread) if is_padded else x).split(sizes) for x in rows)
+        if q.dtype not in self._biases:  # once, or every layer would keep a copy of its own
+            self._biases[q.dtype] = [m if m is None else as_bias(m, q.dtype) for m in self.masks]
         mixed = []
-        for block, *qkv in zip(self.blocks, *parts, strict=True):
-            q, k, v = (x.unflatten(0, block) for x in qkv)
-            mixed.append(fused_attention(q, k, v, dropout).flatten(0, 1))
-        return torch.cat(mixed).index_select(0, self.gather)[None]
+        with changing_shapes():
+            for block, bias, *qkv in zip(self.blocks, self._biases[q.dtype], *parts, strict=True):
+                q, k, v = (x.unflatten(0, block) for x in qkv)
+                mixed.append(fused_attention(q, k, v, dropout, bias).flatten(0, 1))
+        joined = torch.cat(mixed)
+        return (joined.index_select(0, self.gather) if is_padded else joined)[None]
+
+
+def _mask(reach: Tensor) -> Tensor | None:
+    if (reach == TO_THE_END).all():
+        return None
+    places = torch.arange(reach.size(1))
+    distance = places[:, None] - places
+    return (distance >= 0) & (distance < reach[:, None, None])

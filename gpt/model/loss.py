@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 # Logits in a chunk. A CPU is fastest on blocks that its allocator reuses; a GPU wants large ones.
 CHUNK_LOGITS = {"cpu": 2**23 - 2**16, "cuda": 2**27}
@@ -94,3 +94,13 @@ def head_loss(
         weight, offsets = weight.index_select(0, shortlist.tokens), shortlist.offsets.to(weight)
         targets = torch.searchsorted(shortlist.tokens, targets)
     return _HeadLoss.apply(hidden, weight, offsets, targets, score, torch.is_grad_enabled())
+
+
+def judge(head: nn.Linear, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Each target's log-probability, and whether it was the first choice."""
+    rows, scores, hits = chunk_rows(head.out_features, hidden.device.type), [], []
+    for part, wanted in zip(hidden.split(rows), targets.split(rows), strict=True):
+        chances = head(part).log_softmax(1, dtype=torch.float32)
+        scores.append(chances.gather(1, wanted[:, None])[:, 0])
+        hits.append(scores[-1] == chances.amax(1))
+    return torch.cat(scores), torch.cat(hits)

@@ -156,7 +156,8 @@ class GPT(nn.Module):
 
         A `shortlist` makes that loss an estimate. `layout` is for `read`.
         """
-        return self.lm_head(self.read(tokens, **layout), targets, shortlist)
+        hidden = self.read(tokens, **layout)
+        return self.lm_head(hidden) if targets is None else self.lm_head(hidden, targets, shortlist)
 
     def read(
         self,
@@ -175,6 +176,14 @@ class GPT(nn.Module):
         attends = attend if isinstance(attend, Sequence) else [attend] * self.shape.layers
         hidden = self.model(tokens, positions, attends)
         return hidden if keep is None else hidden.flatten(0, 1).index_select(0, keep)
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.embed_tokens.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.model.embed_tokens.weight.dtype
 
     def tie_head(self) -> None:
         if self.shape.tied_head:

@@ -39,7 +39,8 @@ class Execution:
 
 
 def bucket_elements(groups: list[Group]) -> int:
-    return min(BUCKET_ELEMENTS, sum(group.elements for group in groups))
+    elements = sum(group.elements for group in groups)
+    return min(BUCKET_ELEMENTS, elements + elements % 2)  # DeepSpeed takes no odd size
 
 
 def deepspeed_json(config: RunConfig, execution: Execution, groups: list[Group]) -> dict[str, Any]:

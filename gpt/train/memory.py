@@ -169,7 +169,7 @@ class Footprint:
         if self._stage == 2 and accumulating and not (in_fp32 or self._offloaded):
             # This pass's gradients stand beside the sum, from the time that they leave the bucket.
             fresh = self._bytes * self._trainable / self.ranks
-            leave_last = self._bucket == self._bytes * self._trainable
+            leave_last = self._bucket >= self._bytes * self._trainable
             working = max(working, self._bucket + fresh) if leave_last else working + fresh
         return {"gradients": gradients, "working space": working + self._gathered()}
 

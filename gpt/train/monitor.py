@@ -17,7 +17,7 @@ from gpt.data.sources import without_secrets
 from gpt.errors import GraftError
 from gpt.files import atomic, write_text
 from gpt.hardware import GIB, find_card
-from gpt.run_folder import CONFIG_FILE, METRICS_FILE, PLOT_FILE
+from gpt.run_folder import CONFIG_FILE, METRICS_FILE, PLOT_FILE, read_metrics
 from gpt.train.checkpoints import Progress
 from gpt.train.engine import Execution
 from gpt.train.groups import peak_rates
@@ -36,12 +36,6 @@ def say(line: str) -> None:
             print(line, flush=True)
         except OSError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-
-
-def read_metrics(run: Path) -> list[Metrics]:
-    path = run / METRICS_FILE
-    lines = path.read_text().split("\n") if path.exists() else []
-    return [json.loads(line) for line in lines[:-1]]  # a kill can leave the last one unfinished
 
 
 class Monitor:

@@ -6,7 +6,7 @@ from gpt.config import PretrainConfig
 from gpt.data.corpus import open_corpus
 from gpt.data.windows import WindowFeed
 from gpt.errors import GraftError
-from gpt.generate.engine import continuation_prompt
+from gpt.generate.request import continuation_prompt
 from gpt.model.shape import Shape
 from gpt.model.store import StoredModel, describe_model, open_model
 from gpt.model.transformer import GPT

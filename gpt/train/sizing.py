@@ -1,13 +1,9 @@
 """Fitting a run to its hardware: number format, micro-batch, and whether to compile."""
 
-import shutil
-import sysconfig
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
-from importlib.util import find_spec
-from pathlib import Path
 
 import psutil
 import torch
@@ -16,7 +12,7 @@ from gpt.config import RunConfig
 from gpt.data.batches import passes_needed
 from gpt.data.shortlist import shortlist_size
 from gpt.errors import GraftError
-from gpt.hardware import GIB, pick_dtype
+from gpt.hardware import GIB, missing_for_compiling, pick_dtype
 from gpt.model.transformer import GPT, count_parameters
 from gpt.train.engine import Execution
 from gpt.train.groups import Group, group_parameters
@@ -28,7 +24,7 @@ CUDA_OVERHEAD = GIB
 """What the driver, the kernels and a desktop take before any tensor."""
 HEADROOM = 0.9
 """The share of memory that `auto` fills, which leaves the allocator room to fragment."""
-CPU_MICRO_TOKENS = 4096
+CPU_MICRO_TOKENS, CPU_ACTIVATION_BYTES = 4096, 2 * GIB
 """A CPU gains nothing from more at once, and loses its caches."""
 COMPILE_FROM_FLOPS = {"cuda": 1e15, "cpu": 1e14}
 """Roughly where the time saved passes the time that compiling takes."""
@@ -100,7 +96,8 @@ class Workload:
             return execution(settings.micro_batch)
         most = passes_needed(settings.batch_tokens, length, ranks)
         if device_type == "cpu":
-            most = min(most, max(1, CPU_MICRO_TOKENS // length))
+            fitting = CPU_ACTIVATION_BYTES / (self._block_bytes(dtype) * self.model.shape.layers)
+            most = min(most, max(1, int(min(fitting, CPU_MICRO_TOKENS)) // length))
 
         def needed(sequences: int) -> int:
             return sum(self.memory(execution(sequences), ranks, device_type).values())
@@ -132,23 +129,11 @@ class Workload:
         )
         if not (pays if settings.compile == "auto" else settings.compile):
             return False
-        if (missing := _missing_for_compiling(device)) and settings.compile is True:
+        if (missing := missing_for_compiling(device)) and settings.compile is True:
             raise GraftError(f"train.compile=true needs {missing}")
         if missing:
             notify(f"running uncompiled, which is slower: torch.compile needs {missing}")
         return not missing
-
-
-def _missing_for_compiling(device: torch.device) -> str | None:
-    on_gpu = device.type == "cuda"
-    needs = {
-        "gcc and g++": shutil.which("gcc") and shutil.which("g++"),
-        "Python's headers (python3-dev)": Path(sysconfig.get_path("include"), "Python.h").exists(),
-        "Triton": not on_gpu or find_spec("triton"),
-        "a card from the Ampere series on": not on_gpu
-        or torch.cuda.get_device_capability() >= (8, 0),
-    }
-    return next((need for need, is_met in needs.items() if not is_met), None)
 
 
 def memory_advice(config: RunConfig) -> str:

@@ -10,7 +10,8 @@ from torch import Tensor
 from gpt.config import RunConfig
 from gpt.data.order import draw
 from gpt.errors import Interrupted
-from gpt.generate.engine import Engine, Request
+from gpt.generate.engine import Engine
+from gpt.generate.request import Request
 from gpt.generate.sampling import Sampling
 from gpt.run_folder import checkpoint_folder
 from gpt.train.checkpoints import OPTIMIZER_FILE, Checkpoints, Progress
@@ -104,9 +105,7 @@ class Trainer:
         job, length = self.job, self.config.train.sample_tokens
         if not length:
             return []
-        sampler = Engine(
-            job.model, job.tokenizer, context=job.sequence_length, device=self.world.device
-        )
+        sampler = Engine(job.model, job.tokenizer, context=job.sequence_length)
         sampling = Sampling(max_new_tokens=length, seed=self.config.run.seed)
         # Every rank makes the same number of passes, since at stage 3 each one gathers weights.
         answers = sampler.complete(

@@ -13,10 +13,9 @@ from gpt.data.batches import Batch
 from gpt.errors import GraftError, Interrupted
 from gpt.files import locked
 from gpt.model.store import open_model
-from gpt.run_folder import checkpoint_folder, checkpoint_steps
+from gpt.run_folder import checkpoint_folder, checkpoint_steps, read_metrics
 from gpt.train.checkpoints import Progress
 from gpt.train.engine import TrainingEngine, import_deepspeed
-from gpt.train.monitor import read_metrics
 from gpt.train.sizing import Workload
 from tests.helpers import curve, last_tensors, run_pretrain, run_sft
 

@@ -3,34 +3,134 @@ from collections import Counter
 import pytest
 import torch
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 
 from gpt.errors import GraftError
-from gpt.generate.engine import Engine, Request
-from gpt.generate.sampling import Sampler, Sampling
-from tests.helpers import ASCII, random_model
+from gpt.generate import decoding, prefixes, weights
+from gpt.generate.engine import CHUNK_TOKENS, Engine
+from gpt.generate.request import Request
+from gpt.generate.sampling import Sampler, Sampling, choose
+from gpt.generate.text import before_stop
+from gpt.generate.weights import Int8Linear, PackedInt8Linear, PackedLinear
+from tests.helpers import ASCII, greedy_without_cache, random_model
 
 
-@torch.no_grad()
-def greedy_without_cache(model, prompt, count):
-    tokens = list(prompt)
-    while len(tokens) < len(prompt) + count and tokens[-1] != ASCII.end_id:
-        tokens.append(model(torch.tensor([tokens]))[0, -1, : ASCII.vocab_size].argmax().item())
-    return tokens[len(prompt) :]
-
-
+@pytest.mark.parametrize("graphed", [False, True])
 @pytest.mark.parametrize(
     "switches", [{"kv_heads": 2}, {"positions": "learned"}, {"positions": "sinusoidal"}]
 )
-def test_sequences_that_come_and_go_get_the_tokens_they_would_alone(switches):
-    model = random_model(tied_head=False, **switches)
-    sizes = [(1, 9), (60, 12), (7, 2), (30, 1), (12, 20), (3, 5)]
-    requests = [Request(torch.randint(90, (n,)).tolist(), Sampling(new, 0)) for n, new in sizes]
-    for request, result in zip(
-        requests, Engine(model, ASCII, slots=3).complete(requests), strict=True
-    ):
-        assert result.tokens == greedy_without_cache(
-            model, request.prompt, request.sampling.max_new_tokens
-        )
+def test_sequences_that_come_and_go_get_the_tokens_they_would_alone(monkeypatch, switches, graphed):
+    monkeypatch.setitem(CHUNK_TOKENS, "cpu", 5)
+    monkeypatch.setattr(
+        decoding, "capture", lambda run, pool: run
+    )  # a graph's fixed inputs, on CPU
+    model, opening = random_model(tied_head=False, **switches), list(range(25))
+    sizes = [(1, 9), (60, 12), (7, 2), (30, 1), (12, 20), (3, 5), (0, 4), (0, 6), (44, 30)]
+    requests = [
+        Request(opening * (n % 2 == 0) + torch.randint(90, (n,)).tolist(), Sampling(new, 0))
+        for n, new in sizes
+    ]
+    results = Engine(model, ASCII, slots=3, graphed=graphed).complete(requests)
+    for request, result in zip(requests, results, strict=True):
+        expected = greedy_without_cache(model, request.prompt, request.sampling.max_new_tokens)
+        assert result.tokens == expected
+    assert [result.reused for result in results] == [0, 0, 0, 25, 25, 0, 24, 24, 25]
+
+
+def test_a_long_prompt_is_read_in_chunks_between_the_tokens_of_others(monkeypatch):
+    monkeypatch.setitem(CHUNK_TOKENS, "cpu", 10)
+    engine = Engine(favouring(3), ASCII)
+    talker = engine.submit(Request([1], Sampling(100, 0)))
+    engine.step()
+    reader = engine.submit(Request([2] * 100))
+    while not reader.tokens:
+        engine.step()
+    assert len(talker.tokens) == 11
+
+
+def test_a_next_turn_reuses_its_conversation_within_a_memory_limit(monkeypatch):
+    engine = Engine(favouring(3), ASCII)
+    monkeypatch.setattr(prefixes, "MAX_BYTES", 100 * engine.cache.token_bytes)
+    first, *_ = engine.complete([Request([n] * 30, Sampling(10, 0)) for n in (1, 2)])
+    (second,) = engine.complete([Request([*first.window, 7], Sampling(10, 0))])
+    engine.complete([Request([n] * 30, Sampling(10, 0)) for n in (4, 5)])
+    assert (second.reused, [p.tokens[0] for p in engine.prefixes.kept]) == (39, [5, 4])
+
+
+@torch.no_grad()
+def test_the_loss_of_a_reference_is_the_models_and_changes_no_answer():
+    model, prompt, reference = random_model(tied_head=False), [4, 5, 6], [9, 8, 7, 6]
+    (result,) = Engine(model, ASCII).complete(
+        [Request(prompt, Sampling(8, 0), reference=reference)]
+    )
+    logits = model(torch.tensor([prompt + reference[:-1]]))[0, 2:]
+    expected = torch.nn.functional.cross_entropy(logits, torch.tensor(reference), reduction="sum")
+    assert result.reference_loss == pytest.approx(expected.item(), rel=1e-5)
+    assert result.tokens == greedy_without_cache(model, prompt, 8)
+
+
+@torch.no_grad()
+def test_an_overflow_fails_its_own_request_and_not_the_slots_next():
+    model = random_model(tied_head=False)
+    model.model.embed_tokens.weight[0] = torch.inf
+    requests = [
+        Request([1] * 30 + [0]),
+        Request([2] * 40, Sampling(6, 0)),
+        Request([3], Sampling(6, 0)),
+    ]
+    broken, *others = Engine(model, ASCII, slots=2).complete([requests[i] for i in (0, 2, 1)])
+    assert [one.finish_reason for one in (broken, *others)] == ["error", "length", "length"]
+
+
+@given(st.text("abc", max_size=20), st.lists(st.text("abc", min_size=1, max_size=4), max_size=3))
+def test_no_part_of_a_stop_string_is_ever_shown(text, stops):
+    shown, stopped, end = 0, False, 0
+    while end < len(text) and not stopped:
+        end += 1
+        before, (shown, stopped) = shown, before_stop(text[:end], shown, stops)
+        assert before <= shown
+    found = [text[:end].index(stop) for stop in stops if stop in text[:end]]
+    assert (stopped, shown if stopped else None) == (bool(found), min(found, default=None))
+    assert stopped or not any(stop in text for stop in stops)
+
+
+def test_penalties_act_on_the_answer_so_far():
+    sampler = Sampler(Sampling(repetition_penalty=2, presence_penalty=0.5, frequency_penalty=0.25))
+    for token in (0, 1, 1):
+        sampler.accept(token)
+    sampler.adjust(logits := torch.tensor([4.0, -1.0, 3.0]))
+    assert logits.tolist() == [1.25, -3.0, 3.0]
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("kind", "error"), [(PackedLinear, 1e-5), (PackedInt8Linear, 0.03), (Int8Linear, 0.01)]
+)
+@torch.no_grad()
+def test_compact_weights_give_each_row_the_plain_product(kind, error, stored):
+    if kind is not Int8Linear and "fbgemm" not in torch.backends.quantized.supported_engines:
+        pytest.skip("these kernels are for x86")
+    torch.manual_seed(0)
+    linear, x = torch.nn.Linear(192, 40).to(stored).float(), torch.randn(3, 1, 192)
+    x[0, 0, 5] = 1000  # as trained models have
+    compact, expected = kind(linear), linear(x)
+    assert ((compact(x) - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < error
+    torch.testing.assert_close(compact(x)[1:], compact(x[1:]))
+    assert (compact.weight - linear.weight).norm() / linear.weight.norm() < error
+
+
+@pytest.mark.parametrize(
+    "switches", [{"kv_heads": 2}, {"ffn": "gelu", "qkv_bias": True, "bias": True}]
+)
+@pytest.mark.parametrize(("int8", "error"), [(False, 1e-5), (True, 0.1)])
+@torch.no_grad()
+def test_a_compacted_model_gives_the_same_logits(monkeypatch, switches, int8, error):
+    monkeypatch.setattr(weights, "SMALL_WIDTH", 0)
+    model, tokens = random_model(**switches), torch.randint(90, (2, 9))
+    expected = model(tokens)
+    weights.compact_weights(model, int8)
+    assert (model(tokens) - expected).norm() / expected.norm() < error
 
 
 def test_a_seed_fixes_the_answer_whatever_else_is_in_the_batch():
@@ -82,16 +182,25 @@ def test_cancelling_frees_the_slot_in_one_step():
 
 
 @pytest.mark.parametrize(
-    ("top_k", "top_p", "temperature"),
-    [(5, 1, 1), (0, 0.7, 0.6), (9, 0.8, 2), (0, 0.9, 30), (0, 1, 0.5)],
+    ("top_k", "top_p", "min_p", "temperature"),
+    [
+        (5, 1, 0, 1),
+        (0, 0.7, 0, 0.6),
+        (9, 0.8, 0.3, 2),
+        (0, 0.9, 0, 30),
+        (0, 1, 0, 0.5),
+        (0, 1, 0.2, 3),
+        (0, 0, 0, 1),
+    ],
 )
-def test_sampling_follows_the_distribution_of_transformers(top_k, top_p, temperature):
+def test_sampling_follows_the_distribution_of_transformers(top_k, top_p, min_p, temperature):
     torch.manual_seed(0)
     logits = 3 * torch.randn(400)
     expected = logits[None] / temperature
     expected = transformers.TopKLogitsWarper(top_k or 400)(None, expected)
-    expected = transformers.TopPLogitsWarper(top_p)(None, expected)[0].softmax(0)
-    sampler = Sampler(Sampling(1, temperature, top_k, top_p, seed=0))
-    counts = Counter(sampler.choose(logits, []) for _ in range(2000))
+    expected = transformers.TopPLogitsWarper(top_p)(None, expected)
+    expected = transformers.MinPLogitsWarper(min_p)(None, expected)[0].softmax(0)
+    sampler = Sampler(Sampling(1, temperature, top_k, top_p, min_p, seed=0))
+    counts = Counter(choose(logits.repeat(2000, 1), [sampler] * 2000))
     assert expected[list(counts)].min() > 0
     assert max(abs(counts[token] / 2000 - expected[token]) for token in range(400)) < 0.04

@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,9 +8,9 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpt.data.batches import Row, collate, deal
 from gpt.errors import GraftError
 from gpt.model import loss
-from gpt.model.attention import PackedAttention
 from gpt.model.positions import sinusoids
 from gpt.model.shape import PRESETS, Shape
 from gpt.model.store import open_model
@@ -102,14 +103,20 @@ def test_a_newer_format_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("switches", SWITCHES)
-@given(lengths=st.lists(st.integers(1, 12), min_size=1, max_size=6))
+@given(texts=st.lists(st.lists(st.integers(0, 1), min_size=2, max_size=12), min_size=1, max_size=8))
 @torch.no_grad()
-def test_packed_examples_do_not_see_each_other(switches, lengths):
-    model, packing = random_model(layers=1, **switches), PackedAttention.of(lengths)
-    tokens = torch.randint(90, (1, sum(lengths)))
-    alone = torch.cat([model(part) for part in tokens.split(lengths, dim=1)], dim=1)
-    packed = model(tokens, positions=packing.positions, attend=packing)
-    torch.testing.assert_close(packed, alone, atol=1e-4, rtol=1e-4)
+def test_packed_examples_see_their_own_beginning_and_nothing_else(switches, texts):
+    model = random_model(layers=2, **switches)
+    batch = collate([Row(np.array(text, np.uint32), np.ones(len(text), bool)) for text in texts])
+    alone = torch.cat([model(torch.tensor([text[:-1]]))[0] for text in texts])
+    torch.testing.assert_close(model(batch.tokens, **batch.layout), alone, atol=1e-4, rtol=1e-4)
+    assert batch.targets.tolist() == [token for text in texts for token in text[1:]]
+
+
+def test_a_passage_is_computed_once_for_its_questions_on_one_rank():
+    texts = [[passage] * 50 + [question] * 10 for question in range(5) for passage in (7, 8)]
+    rows = [Row(np.array(text, np.uint32), np.arange(60) > 55) for text in texts]
+    assert [collate(hand).tokens.numel() for hand in deal(rows, 2)] == [50 + 5 * 9] * 2
 
 
 @pytest.mark.parametrize("recompute", [False, True])

@@ -3,7 +3,7 @@ import json
 import pytest
 import wandb
 
-from gpt.train.monitor import read_metrics
+from gpt.run_folder import read_metrics
 from gpt.train.wandb_log import SAMPLES, SERIES, dashboard
 from tests.helpers import BIN, execute, run_pretrain
 

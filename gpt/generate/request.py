@@ -1,0 +1,89 @@
+"""What the engine is asked for, and its answer as it grows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from gpt.generate.sampling import Constraint, Sampler, Sampling
+from gpt.generate.text import TextStream, before_stop
+from gpt.tokenizer import Tokenizer
+
+FinishReason = Literal["stop", "length", "cancelled", "error"]
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    sampling: Sampling = Sampling()  # noqa: RUF009
+    adapter: Any = None
+    """One version of an adapter, which only the engine's `adapters` looks into."""
+    constraint: Callable[[], Constraint] | None = None
+    reference: Sequence[int] = ()
+    """An answer whose loss is wanted. It rides on the pass that reads the prompt."""
+    slide: bool = False
+    """When the window is full, forget the oldest tokens instead of stopping."""
+    run_to_length: bool = False
+    """Keep computing after the text has ended, for ranks that must stay in step."""
+
+
+def continuation_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
+    """`text` as it is. With no text, the model starts a new document."""
+    return [*tokenizer.start_ids, *tokenizer.encode(text)] or [tokenizer.end_id]
+
+
+class Generation:
+    """A request under way. `text` grows until `finish_reason` is set."""
+
+    def __init__(
+        self, request: Request, tokenizer: Tokenizer, context: int, notify: "Listener"
+    ) -> None:
+        self.request, self.notify = request, notify
+        self.tokens: list[int] = []
+        self.text = ""
+        self.finish_reason: FinishReason | None = None
+        self.cancelled = False
+        """Set from any thread to free the slot at the next step."""
+        self.reference_loss = 0.0
+        self.window = request.prompt[-context:]
+        """The tokens that the model sees."""
+        self.cached = self.reused = 0
+        """How many of them are in the cache, and how many came from an earlier request."""
+        self.is_reading = True
+        """Whether the window is still being taken in, a chunk at a time."""
+        self.sampler = Sampler(request.sampling, request.constraint and request.constraint())
+        self._context, self._end_id = context, tokenizer.end_id
+        self._stream = TextStream(tokenizer, request.prompt)
+        self._decoded, self._ended = "", False
+
+    def advance(self, token: int) -> None:
+        request = self.request
+        self.sampler.accept(token)
+        self.tokens.append(token)
+        self.window.append(token)
+        self.is_reading = False
+        self._ended |= token == self._end_id
+        if not self._ended:
+            self._decoded += self._stream.push(token)
+        shown, stopped = before_stop(self._decoded, len(self.text), request.sampling.stop)
+        self.text = self._decoded[:shown]
+        is_full = len(self.window) > self._context
+        if stopped:
+            self.finish_reason = "stop"
+        elif (
+            len(self.tokens) == request.sampling.max_new_tokens
+            or (is_full and not request.slide)
+            or (self._ended and not request.run_to_length)
+        ):
+            self.text = self._decoded + self._stream.flush()
+            self.finish_reason = "stop" if self._ended else "length"
+        elif is_full:  # dropping a quarter at once pays for reading the rest again
+            self.window = self.window[-1 - self._context * 3 // 4 :]
+            self.cached, self.is_reading = 0, True
+        self.notify(self)
+
+    def end(self, reason: FinishReason) -> None:
+        self.finish_reason = self.finish_reason or reason
+        self.notify(self)
+
+
+Listener = Callable[[Generation], object]

@@ -1,0 +1,180 @@
+"""Linear layers for decoding, which reads every weight once a token and so wants them small."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate, pairwise
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gpt.model.transformer import GPT
+
+SMALL_WIDTH = 192
+"""Up to this, a model stays in the CPU's caches, and neither packing nor compiling pays."""
+
+Product = Callable[[Tensor], Tensor]
+
+# The compiler cannot look into a packed weight, so it is given a number that stands for one.
+_products: WeakValueDictionary[int, Product] = WeakValueDictionary()
+_library = torch.library.Library("graft", "DEF")
+_library.define("multiply(Tensor x, Tensor handle, int outputs) -> Tensor")
+_library.impl("multiply", lambda x, handle, _: _products[handle.item()](x), "CPU")
+_library.impl("multiply", lambda x, _, outputs: x.new_empty(*x.shape[:-1], outputs), "Meta")
+
+
+def _kernel(operator: Any) -> Callable[..., Tensor]:
+    """Without the Python around it, which searches all arguments for packed ones on each call."""
+    return operator.default._op
+
+
+class CompactLinear(nn.Module):
+    """Stands in for a linear layer, with the weight in another form."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.in_features, self.out_features = linear.in_features, linear.out_features
+        self.bias = linear.bias
+        self.like = linear.weight.new_zeros(())
+
+    def multiply(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.multiply(x) if self.bias is None else self.multiply(x) + self.bias
+
+    @property
+    def weight(self) -> Tensor:
+        return self.multiply(torch.eye(self.in_features).to(self.like)).T
+
+
+class PackedLinear(CompactLinear):
+    """Laid out once for a CPU kernel, which a plain product does again on every call."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__(linear)
+        self.product = self.pack(linear.weight.detach())
+        self.handle = torch.tensor(id(self.product))
+        _products[id(self.product)] = self.product
+
+    def pack(self, weight: Tensor) -> Product:
+        # Published models were stored in 16 bits. Those take half the memory and lose nothing.
+        if (weight.half() - weight).abs().max() < 1e-7:
+            halves = torch.ops.quantized.linear_prepack_fp16(weight, None)
+            product = _kernel(torch.ops.quantized.linear_dynamic_fp16)
+            return lambda x: product(x, halves)
+        blocked = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
+        return lambda x: torch.ops.mkldnn._linear_pointwise(x, blocked, None, "none", [], "")
+
+    def multiply(self, x: Tensor) -> Tensor:
+        return torch.ops.graft.multiply.default(x, self.handle, self.out_features)
+
+
+@cache
+def _hadamard(size: int) -> Tensor:
+    step = torch.tensor([[1.0, 1.0], [1.0, -1.0]]) / math.sqrt(2)
+    return torch.kron(step, _hadamard(size // 2)) if size > 1 else torch.ones(1, 1)
+
+
+def _to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
+    scales = weight.float().abs().amax(1).clamp(min=1e-12) / 127
+    return (weight / scales[:, None]).round().to(torch.int8), scales
+
+
+class PackedInt8Linear(PackedLinear):
+    """FBGEMM's integer product. It rounds the inputs too, so both sides are first rotated, which
+    spreads a few huge activations over many. Each row has its own scale, whatever its neighbours.
+    """
+
+    LEVELS = 63  # without VNNI, products of inputs with an eighth bit overflow
+
+    def pack(self, weight: Tensor) -> Product:
+        self.rotation = _hadamard(math.gcd(self.in_features, 64))
+        integers, scales = _to_int8(self._rotate(weight.float()))
+        with warnings.catch_warnings(action="ignore"):  # quantized tensors are called deprecated
+            zeros = torch.zeros(len(scales), dtype=torch.int64)
+            rounded = torch._make_per_channel_quantized_tensor(integers, scales.double(), zeros, 0)
+            packed = torch.ops.quantized.linear_prepack(rounded, None)
+        product = _kernel(torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32)
+        return lambda x: product(x, 1.0, self.LEVELS + 1, packed)
+
+    def _rotate(self, x: Tensor) -> Tensor:
+        return (x.unflatten(-1, (-1, len(self.rotation))) @ self.rotation).flatten(-2)
+
+    def multiply(self, x: Tensor) -> Tensor:
+        rotated = self._rotate(x.float())
+        scale = rotated.abs().amax(-1, keepdim=True).clamp(min=1e-12) / self.LEVELS
+        return (super().multiply(rotated / scale) * scale).to(x.dtype)
+
+
+class Int8Linear(CompactLinear):
+    """Weights that are widened as they are used."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__(linear)
+        self.integers, scales = _to_int8(linear.weight.detach())
+        self.scales = scales.to(self.like)[:, None]
+
+    def multiply(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.integers.to(x.dtype) * self.scales)
+
+
+@dataclass
+class _Pending:
+    out: Tensor | None = None
+
+
+class Share(nn.Module):
+    """Some of the outputs of a wider layer. The first share computes all; they go in order."""
+
+    def __init__(self, whole: CompactLinear, pending: _Pending, start: int, stop: int) -> None:
+        super().__init__()
+        self.whole, self.pending, self.start, self.stop = whole, pending, start, stop
+        self.in_features, self.out_features = whole.in_features, stop - start
+        self.bias = None if whole.bias is None else whole.bias.detach()[start:stop]
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = self.whole(x) if self.start == 0 else self.pending.out
+        self.pending.out = None if self.stop == self.whole.out_features else out
+        return out[..., self.start : self.stop]  # type: ignore[index]
+
+    @property
+    def weight(self) -> Tensor:
+        return self.whole.weight[self.start : self.stop]
+
+
+def _joined(linears: list[Any], kind: type[CompactLinear]) -> list[Share]:
+    """One product in place of several, since starting one costs as much as doing it."""
+    ends = list(accumulate((linear.out_features for linear in linears), initial=0))
+    stacked = nn.Linear(linears[0].in_features, ends[-1], bias=False, device="meta")
+    for name in ("weight", "bias") if linears[0].bias is not None else ("weight",):
+        values = torch.cat([getattr(linear, name) for linear in linears])
+        setattr(stacked, name, nn.Parameter(values, requires_grad=False))
+    whole, pending = kind(stacked), _Pending()
+    return [Share(whole, pending, start, stop) for start, stop in pairwise(ends)]
+
+
+def compact_weights(model: GPT, int8: bool) -> None:
+    """Replace the linear layers of a model that will only be read from."""
+    can_pack = model.device.type == "cpu" and "fbgemm" in torch.backends.quantized.supported_engines
+    kind: type[CompactLinear]
+    if int8:
+        kind = PackedInt8Linear if can_pack else Int8Linear
+    elif can_pack and model.dtype == torch.float32 and model.shape.width > SMALL_WIDTH:
+        kind = PackedLinear
+    else:
+        return
+    for block in model.model.layers:
+        for part in block.get_submodule("self_attn"), block.get_submodule("mlp"):
+            linears: dict[str, Any] = {n: m for n, m in part.named_children() if "_proj" in n}
+            *reading, writing = linears  # all but the last take the same input
+            shares = _joined([linears[name] for name in reading], kind)
+            for name, layer in zip(linears, [*shares, kind(linears[writing])], strict=True):
+                part.set_submodule(name, layer)
+    if kind is not Int8Linear:  # which would slow the head, as that is not compiled
+        model.set_submodule("lm_head", kind(model.lm_head))
