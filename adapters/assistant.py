@@ -1,24 +1,24 @@
-"""One base model in memory, with its adapters, ready to be asked."""
+"""One base model in memory, and the voices in which it can answer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from adapters.fitting import Fitter
 from adapters.manifest import Manifest, read_manifest
+from adapters.routing import Profile, read_profile
 from adapters.store import open_adapter
 from adapters.switchboard import LoadedAdapter, Switchboard
-from adapters.tasks import Example, Input, Task, load_task
-from adapters.template import Message
-from gpt.errors import GraftError
-from gpt.generate.engine import Engine, Request, continuation_prompt
+from adapters.tasks import Input, Task, load_task
+from gpt.generate.engine import Engine
 from gpt.generate.sampling import Sampling
+from gpt.generate.weights import compact_weights
 from gpt.hardware import default_device, pick_dtype
 from gpt.model.store import open_model
+from gpt.model.transformer import GPT
+from gpt.tokenizer import Tokenizer
 
 BASE = "base"
-MAX_PROMPT_CHARS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Voice:
     manifest: Manifest | None
     """None for a model that only continues text."""
     adapter: LoadedAdapter | None = None
+    profile: Profile | None = None
 
     @property
     def task(self) -> Task | None:
@@ -49,47 +50,28 @@ class Voice:
         return self.task.parse(text) if self.task else {"text": text}
 
 
+def start_engine(model: GPT, tokenizer: Tokenizer, int8: bool) -> tuple[Engine, Switchboard]:
+    """This changes `model` into one that can only be read from."""
+    compact_weights(model.requires_grad_(False), int8)
+    switchboard, on_gpu = Switchboard(model), model.device.type == "cuda"
+    return Engine(model, tokenizer, adapters=switchboard, graphed=on_gpu), switchboard
+
+
 class Assistant:
-    def __init__(self, model: str | Path, dtype: str = "auto") -> None:
+    def __init__(self, model: str | Path, dtype: str = "auto", int8: bool = False) -> None:
         device = default_device()
-        self.stored = open_model(model)
+        self.stored, self.int8 = open_model(model), int8
         self.tokenizer = self.stored.tokenizer
         self.model = self.stored.load(pick_dtype(dtype, device)).to(device)
-        self.switchboard = Switchboard(self.model)
-        self.engine = Engine(self.model, self.tokenizer, select_adapters=self.switchboard.select)
-        self.voices = {BASE: Voice(read_manifest(self.stored.folder))}
+        self.fingerprint = self.stored.fingerprint  # read now: a run may replace the files
+        self.engine, self.switchboard = start_engine(self.model, self.tokenizer, int8)
+        self.base = Voice(read_manifest(self.stored.folder), None, read_profile(self.stored.folder))
 
     def load_voice(self, adapter: str | Path | None) -> Voice:
         """An adapter, checked against this base; None stands for the model itself."""
         if adapter is None:
-            return self.voices[BASE]
+            return self.base
         stored = open_adapter(adapter)
         stored.check_base(self.stored)
         load_task(stored.manifest.task)  # a missing plugin should fail now, not at a request
-        return Voice(stored.manifest, self.switchboard.load(stored))
-
-    def request(
-        self,
-        voice: Voice,
-        inputs: Mapping[str, str],
-        sampling: Sampling,
-        history: Sequence[Message] = (),
-    ) -> Request:
-        """A chat forgets its oldest turns to fit. The message itself is never cut."""
-        if (characters := sum(map(len, inputs.values()))) > MAX_PROMPT_CHARS:
-            raise GraftError(
-                f"the prompt has {characters:,} characters; the limit is {MAX_PROMPT_CHARS:,}"
-            )
-        if voice.task is None or voice.manifest is None:
-            return Request(
-                continuation_prompt(self.tokenizer, inputs["text"]), sampling, slide=True
-            )
-        asked = voice.task.ask(**inputs)
-        if not asked:
-            raise GraftError(f"the {voice.inputs[-1].label.lower()} is empty")
-        context, template = self.engine.context, voice.manifest.template
-        if history and voice.task.conversational:
-            room = context - min(sampling.max_new_tokens, context // 2)
-            fitter = Fitter(template, self.tokenizer, context)
-            asked = fitter.prompt(Example([*history, *asked], []), room) or asked
-        return Request(template.encode(asked, self.tokenizer)[0], sampling, voice.adapter)
+        return Voice(stored.manifest, self.switchboard.load(stored), read_profile(stored.folder))

@@ -25,6 +25,8 @@ class ExamplesConfig(Section):
     """The shares of training, validation and test."""
     max_length: int = Field(default=1024, ge=8)
     """The most tokens in an example, if the base's context allows as many."""
+    decline_share: float = Field(default=0.1, gt=0, le=1)
+    """The most unanswerable questions, as a share; with more, a small model declines them all."""
 
     @model_validator(mode="after")
     def _check_split(self) -> Self:

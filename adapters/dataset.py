@@ -2,35 +2,48 @@
 
 import json
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import cached_property
+from itertools import groupby, pairwise
 
 import numpy as np
 
 from adapters.config import ExamplesConfig
-from adapters.examples import Entry, read_entries, split_by_group
+from adapters.examples import read_examples, split_by_group
 from adapters.fitting import Fitter
-from adapters.tasks import Task
+from adapters.routing import Profile
+from adapters.tasks import Example, Task
 from gpt.data.batches import Row
 from gpt.data.order import draw, shuffled
+from gpt.data.records import column_name
 from gpt.data.sources import without_secrets
 from gpt.errors import GraftError
 from gpt.files import digest
 
 MAX_EXAMPLES = 5_000_000
 """Examples are held in memory, on every rank."""
+MAX_BUNCH = 8
+"""More examples of one passage in a row would save little, and make the steps one-sided."""
 
 
 @dataclass(frozen=True)
 class Dataset:
-    train: list[Row]
+    bunches: list[list[Row]]
+    """The training rows, with those that share a passage together."""
     validation: list[Row]
     test_records: str
     """The test split as JSON Lines, for `graft eval`."""
     test_count: int
+    profile: Profile
     cut: int
     blank: int
     too_long: int
+    surplus_declines: int
+
+    @cached_property
+    def train(self) -> list[Row]:
+        return [row for bunch in self.bunches for row in bunch]
 
     @property
     def fingerprint(self) -> str:
@@ -45,20 +58,25 @@ class Dataset:
             f"{len(self.train):,} training, {len(self.validation):,} validation and "
             f"{self.test_count:,} test examples; {self.cut:,} cut to fit; left out: "
             f"{self.too_long:,} too long, {self.blank:,} with no prompt or no answer"
+        ) + bool(self.surplus_declines) * (
+            f", {self.surplus_declines:,} unanswerable ones beyond data.decline_share"
         )
 
 
 def load_dataset(task: Task, config: ExamplesConfig, fitter: Fitter, seed: int) -> Dataset:
-    usable: list[tuple[Entry, Row]] = []
-    cut = blank = too_long = 0
-    for entry in read_entries(task, config.path, config.columns):
-        if entry.is_blank:
+    usable: list[tuple[Example, Row]] = []
+    cut = blank = too_long = declines = surplus = 0
+    for example in read_examples(task, config.path, config.columns):
+        if example.is_blank:
             blank += 1
-        elif (fitted := fitter.row(entry.example)) is None:
+        elif example.declines and declines > config.decline_share * len(usable):
+            surplus += 1
+        elif (fitted := fitter.row(example)) is None:
             too_long += 1
         else:
-            usable.append((entry, fitted[0]))
+            usable.append((example, fitted[0]))
             cut += fitted[1]
+            declines += example.declines
         if len(usable) == config.limit:
             break
         if len(usable) > MAX_EXAMPLES:
@@ -69,27 +87,53 @@ def load_dataset(task: Task, config: ExamplesConfig, fitter: Fitter, seed: int) 
             f"({blank} with no prompt or no answer, {too_long} whose question does not fit "
             f"{fitter.max_length} tokens)"
         )
-    groups = [entry.group for entry, _ in usable]
-    train, validation, test = split_by_group(usable, groups, config.split, seed)
-    records = "".join(json.dumps(entry.record, default=str) + "\n" for entry, _ in test)
-    rows = [row for _, row in train], [row for _, row in validation]
-    return Dataset(*rows, records, len(test), cut, blank, too_long)
+    groups = [example.group for example, _ in usable]
+    *learning, test = split_by_group(range(len(usable)), groups, config.split, seed)
+
+    def arranged(indices: list[int]) -> list[tuple[Example, Row]]:
+        """Within one split, so that nothing of it gets into the examples of another."""
+        examples = [usable[index][0] for index in sorted(indices)]
+        if (made := task.arrange(examples)) is examples:
+            return [usable[index] for index in indices]
+        return [(example, fitted[0]) for example in made if (fitted := fitter.row(example))]
+
+    train, validation = map(arranged, learning)
+    records = "".join(_as_line(usable[index][0], task, config.columns) for index in test)
+    profile = Profile.of(task, (example for example, _ in train))
+    held_out, counts = [row for _, row in validation], (cut, blank, too_long, surplus)
+    return Dataset(_bunches(train), held_out, records, len(test), profile, *counts)
+
+
+def _as_line(example: Example, task: Task, chosen: Mapping[str, str]) -> str:
+    """Columns that the user had to name get their usual names, which `graft eval` looks for."""
+    usual = {column_name(column): task.columns[field][0] for field, column in chosen.items()}
+    record = {name: value for name, value in example.record.items() if name not in usual}
+    record |= {usual[name]: value for name, value in example.record.items() if name in usual}
+    return json.dumps(record, default=str) + "\n"
+
+
+def _bunches(examples: list[tuple[Example, Row]]) -> list[list[Row]]:
+    groups = ([row for _, row in group] for _, group in groupby(examples, lambda e: e[0].group))
+    return [rows[i : i + MAX_BUNCH] for rows in groups for i in range(0, len(rows), MAX_BUNCH)]
 
 
 class ExampleFeed:
-    """Each epoch is shuffled, and cut into steps of whole examples and at most `batch_tokens`."""
+    """Each epoch is shuffled, and cut into steps of whole examples and at most `batch_tokens`.
+
+    Examples on one passage stay together, so that a step reads the passage once.
+    """
 
     def __init__(
         self, dataset: Dataset, batch_tokens: int, eval_tokens: int | None, seed: int
     ) -> None:
-        self.train, self.batch_tokens, self.seed = dataset.train, batch_tokens, seed
+        self.bunches, self.batch_tokens, self.seed = dataset.bunches, batch_tokens, seed
         lengths = np.cumsum([0] + [row.length for row in dataset.validation[:-1]])
         self.validation = dataset.validation[: lengths.searchsorted(eval_tokens or np.inf)]
         self._epoch, self._first_step, self._steps = 0, 0, self._steps_of(0)
 
     def _steps_of(self, epoch: int) -> list[list[Row]]:
-        order = shuffled(np.arange(len(self.train)), len(self.train), draw(self.seed, epoch))
-        rows = [self.train[index] for index in order]
+        order = shuffled(np.arange(len(self.bunches)), len(self.bunches), draw(self.seed, epoch))
+        rows = [row for index in order for row in self.bunches[index]]
         starts, tokens = [0], 0
         for index, row in enumerate(rows):
             if tokens and tokens + row.length > self.batch_tokens:

@@ -1,17 +1,20 @@
 """Scoring a model or an adapter on a task's examples."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
 
 from adapters.assistant import Assistant, Voice
-from adapters.examples import Entry
+from adapters.exchange import Exchange
 from adapters.fitting import Fitter
-from adapters.tasks import Example, Task
-from adapters.template import ChatTemplate
+from adapters.manifest import template_of
+from adapters.retrieval.passages import Search
+from adapters.tasks import Example, Message, Task
 from gpt.errors import GraftError
 from gpt.evaluation.likelihood import mean_loss, mean_with_error
-from gpt.generate.engine import Request
+from gpt.generate.engine import Engine, PromptTooLongError
+from gpt.generate.request import Generation, Request
+from gpt.generate.sampling import Sampling
 
 
 @dataclass(frozen=True)
@@ -20,40 +23,72 @@ class TaskResult:
     answers: list[tuple[Example, str]]
 
 
+def _fitted_request(example: Example, fitter: Fitter, sampling: Sampling, voice: Voice) -> Request:
+    context = fitter.max_length
+    prompt = fitter.prompt(example, context - min(sampling.max_new_tokens, context // 4))
+    if prompt is None:
+        raise PromptTooLongError(fitter.length(example.prompt), context)
+    start = len(fitter.template.encode(prompt, fitter.tokenizer)[0])
+    answer = Message("assistant", example.answers[0])
+    ids = fitter.template.encode([*prompt, answer], fitter.tokenizer)[0]
+    return Request(ids[:start], sampling, voice.adapter, reference=ids[start : context + 1])
+
+
+def _finish(engine: Engine, exchanges: dict[int, Exchange]) -> dict[int, Generation]:
+    """Each one's last round."""
+    last: dict[int, Generation] = {}
+    while exchanges:
+        started = {}
+        for index, exchange in exchanges.items():
+            with suppress(PromptTooLongError):
+                started[index] = engine.submit(exchange.request())
+        engine.complete([])
+        last |= started
+        exchanges = {i: exchanges[i] for i in started if exchanges[i].run_tools(last[i].text)}
+    return last
+
+
 def evaluate_task(
     assistant: Assistant,
     voice: Voice,
     task: Task,
-    entries: Iterable[Entry],
-    limit: int | None = None,
+    examples: Sequence[Example],
+    search: Search | None = None,
 ) -> TaskResult:
-    """Greedy answers to the first `limit` examples. One whose question does not fit scores 0."""
-    examples = list(islice((entry.example for entry in entries if not entry.is_blank), limit))
+    """Greedy answers. An example whose question does not fit scores 0.
+
+    Those that search or call tools are answered as the server would, and have no loss.
+    """
     if not examples:
         raise GraftError("the data has no example with both a prompt and an answer")
-    template = voice.manifest.template if voice.manifest else ChatTemplate()
-    sampling, context = replace(task.sampling, temperature=0), assistant.engine.context
-    fitter = Fitter(template, assistant.tokenizer, context)
-    room = context - min(sampling.max_new_tokens, context // 4)
-    prompts = {index: fitter.prompt(example, room) for index, example in enumerate(examples)}
-    requests = {
-        index: Request(template.encode(prompt, assistant.tokenizer)[0], sampling, voice.adapter)
-        for index, prompt in prompts.items()
-        if prompt
-    }
-    if not requests:
-        raise GraftError(f"no example's question fits the model's {context} tokens")
-    generations = dict(zip(requests, assistant.engine.complete(requests.values()), strict=True))
-    scores = {
-        index: task.score(generation.text.strip(), examples[index].answers)
+    engine, sampling = assistant.engine, replace(task.sampling, temperature=0)
+    fitter = Fitter(template_of(voice.manifest), assistant.tokenizer, engine.context)
+    generations, exchanges = {}, {}
+    for index, example in enumerate(examples):
+        if example.query and (search or task.uses_tools):
+            query = replace(example.query, search=search)
+            exchanges[index] = Exchange(engine, voice, query, sampling, task, may_forget=True)
+            continue
+        with suppress(PromptTooLongError):
+            generations[index] = engine.submit(_fitted_request(example, fitter, sampling, voice))
+    engine.complete([])
+    losses = [generation.reference_loss for generation in generations.values()]
+    counts = [len(generation.request.reference) for generation in generations.values()]
+    generations |= _finish(engine, exchanges)
+    if not generations:
+        raise GraftError(f"no example's question fits the model's {engine.context} tokens")
+
+    texts = {index: generation.text.strip() for index, generation in generations.items()}
+    scores = [
+        task.score_example(texts[index], examples[index])
         | {"stopped": 100.0 * (generation.finish_reason == "stop")}
         for index, generation in generations.items()
-    }
-    metrics: dict[str, float] = {"examples": len(examples), "too_long": len(examples) - len(scores)}
-    for name in next(iter(scores.values())):
-        metrics |= mean_with_error(name, [scores.get(i, {}).get(name, 0.0) for i in prompts])
-    if rows := [fitted[0] for fitted in map(fitter.row, examples) if fitted]:
-        assistant.switchboard.select_for_all(voice.adapter)
-        metrics |= mean_loss(assistant.model, rows)
-    texts = {index: generation.text.strip() for index, generation in generations.items()}
+    ]
+    too_long = len(examples) - len(scores)
+    metrics: dict[str, float] = {"examples": len(examples), "too_long": too_long}
+    for name in dict.fromkeys(name for score in scores for name in score):
+        values = [score[name] for score in scores if name in score]
+        metrics |= mean_with_error(name, values + [0.0] * too_long * (len(values) == len(scores)))
+    if losses:
+        metrics |= mean_loss(losses, counts)
     return TaskResult(metrics, [(example, texts.get(i, "")) for i, example in enumerate(examples)])

@@ -2,48 +2,42 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import TypeVar
 
 from adapters.tasks import Example, Fields, Task
 from gpt.data.order import draw
-from gpt.data.records import read_records
+from gpt.data.records import Record, read_records
 from gpt.data.sources import RECORD_FORMATS, find_parts
 from gpt.errors import GraftError
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Entry:
-    example: Example
-    record: dict[str, Any]
-
-    @property
-    def is_blank(self) -> bool:
-        return not (self.example.prompt and self.example.answers)
-
-    @property
-    def group(self) -> str:
-        """Entries with the same group must not be on both sides of a split."""
-        asked = next(content for role, content in self.example.prompt if role == "user")
-        return " ".join((self.example.passage or asked).lower().split())
-
-
-def read_entries(
-    task: Task, sources: Sequence[str], chosen_columns: Mapping[str, str] | None = None
-) -> Iterator[Entry]:
+def read_examples(
+    task: Task,
+    sources: Sequence[str],
+    chosen_columns: Mapping[str, str] | None = None,
+    answers: str | None = None,
+) -> Iterator[Example]:
+    """`answers` is a file that holds more fields for the records, matched by `id`."""
     columns = task.columns_with(chosen_columns or {})
     known = dict.fromkeys(name for names in columns.values() for name in names)
-    for part in (part for source in sources for part in find_parts(source, RECORD_FORMATS)):
-        for record in read_records(part, known):
-            try:
-                for fields in task.unnest(record.fields):
-                    yield Entry(task.example(Fields(fields, columns)), fields)
-            except GraftError as error:
-                raise GraftError(f"{record.place}: {error}") from None
-            except (LookupError, TypeError, ValueError) as error:
-                raise GraftError(f"{record.place}: not a usable example ({error!r})") from None
+
+    def records(source: str) -> Iterator[Record]:
+        return (r for part in find_parts(source, RECORD_FORMATS) for r in read_records(part, known))
+
+    more = {str(r.fields.get("id")): r.fields for r in records(answers)} if answers else {}
+    for record in (record for source in sources for record in records(source)):
+        try:
+            if answers and str(record.fields["id"]) not in more:
+                raise GraftError(f"{answers} has no record with the id {record.fields['id']}")
+            for fields in task.unnest(record.fields | more.get(str(record.fields.get("id")), {})):
+                yield replace(task.example(Fields(fields, columns)), record=fields)
+        except GraftError as error:
+            raise GraftError(f"{record.place}: {error}") from None
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise GraftError(f"{record.place}: not a usable example ({error!r})") from None
 
 
 def split_by_group(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from adapters import lora
 from adapters.manifest import read_manifest
-from adapters.merge import merged_model
+from adapters.merge import copy_tuning, merged_model
 from adapters.store import open_adapter
 from gpt.errors import GraftError
 from gpt.export.huggingface import stock_family, write_huggingface
@@ -20,7 +20,7 @@ def export(
     model: str, adapter: str | None, kind: str, out: Path, dtype: str, *, merge: bool
 ) -> None:
     if kind not in PRECISIONS:
-        raise GraftError(f"cannot export as {kind}: choose from {', '.join(PRECISIONS)}")
+        raise GraftError(f"cannot export as {kind}: choose from {', '.join(PRECISIONS)}, space")
     if dtype not in PRECISIONS[kind]:
         raise GraftError(f"--dtype for {kind} is one of {', '.join(PRECISIONS[kind])}")
     base, stored = open_model(model), open_adapter(adapter) if adapter else None
@@ -43,6 +43,6 @@ def export(
             (scratch / "adapter").mkdir()
             for name in (lora.CONFIG_FILE, lora.WEIGHTS_FILE):
                 shutil.copy(stored.folder / name, scratch / "adapter")
-            stored.manifest.write(scratch / "adapter")
+            copy_tuning(stored.folder, stored.manifest, scratch / "adapter")
         elif manifest:
-            manifest.write(scratch)
+            copy_tuning(stored.folder if stored else base.folder, manifest, scratch)

@@ -1,6 +1,7 @@
 """Making an example fit the context. It loses old turns and passage, never its question."""
 
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,7 +21,7 @@ class Fitter:
     tokenizer: Tokenizer
     max_length: int
 
-    def _length(self, messages: list[Message]) -> int:
+    def length(self, messages: Sequence[Message]) -> int:
         characters = sum(len(content) for _, content in messages)
         if characters > MAX_CHARS_PER_TOKEN * self.max_length:
             return characters
@@ -29,7 +30,7 @@ class Fitter:
     def prompt(self, example: Example, room: int, around: str = "") -> list[Message] | None:
         """The prompt in at most `room` tokens, with its passage cut to the part near `around`."""
         messages = list(example.prompt)
-        while self._length(messages) > room:
+        while self.length(messages) > room:
             turns = [index for index, message in enumerate(messages) if message.role == "user"]
             if len(turns) < 2:
                 return self._cut_passage(messages, example.passage, room, around)
@@ -49,7 +50,7 @@ class Fitter:
             return [*earlier, Message(last.role, last.content.replace(passage, kept, 1))]
 
         counts = range(len(around) if found >= 0 else 1, len(passage))
-        fitting = bisect_right(counts, room, key=lambda count: self._length(with_characters(count)))
+        fitting = bisect_right(counts, room, key=lambda count: self.length(with_characters(count)))
         return with_characters(counts[fitting - 1]) if fitting else None
 
     def row(self, example: Example) -> tuple[Row, bool] | None:
@@ -59,7 +60,7 @@ class Fitter:
         answer_length = len(self.tokenizer.encode(answer.content)) + 1
         # A long answer may push out half of the prompt; past that it is cut itself.
         for reserved in (min(answer_length, limit // 2), min(answer_length, max(1, limit // 8))):
-            if prompt := self.prompt(example, limit - reserved, around=answer.content):
+            if prompt := self.prompt(example, limit - reserved, example.evidence or answer.content):
                 ids, spoken = self.template.encode([*prompt, answer], self.tokenizer)
                 row = Row(np.array(ids[:limit], np.uint32), np.array(spoken[:limit]))
                 return row, len(ids) > limit or prompt != list(example.prompt)

@@ -26,6 +26,11 @@ class Manifest:
         write_versioned(folder / MANIFEST_FILE, FORMAT_VERSION, asdict(self))
 
 
+def template_of(manifest: Manifest | None) -> ChatTemplate:
+    """A model that was never tuned gets the default."""
+    return (manifest or Manifest()).template
+
+
 def read_manifest(folder: Path) -> Manifest | None:
     if not (path := folder / MANIFEST_FILE).exists():
         return None

@@ -10,8 +10,10 @@ import torch
 from safetensors.torch import save_file
 
 from adapters import lora
+from adapters.manifest import Manifest
+from adapters.routing import read_profile
 from adapters.store import StoredAdapter, open_adapter
-from adapters.switchboard import layer_updates
+from adapters.updates import layer_updates
 from gpt.errors import GraftError
 from gpt.files import creating
 from gpt.model.store import StoredModel, open_model, save_model
@@ -30,6 +32,13 @@ def merged_model(base: StoredModel, adapter: StoredAdapter | None) -> GPT:
     return model
 
 
+def copy_tuning(source: Path, manifest: Manifest, target: Path) -> None:
+    """What says how to prompt a tuned model, and when `auto` should."""
+    manifest.write(target)
+    if profile := read_profile(source):
+        profile.write(target)
+
+
 def merge_adapters(
     names: Sequence[str], weights: Sequence[float] | None, base: str | None, out: Path
 ) -> None:
@@ -45,7 +54,7 @@ def merge_adapters(
             combine(adapters, shares, Path(scratch, "sum"))
             adapter = open_adapter(Path(scratch, "sum"))
         save_model(merged_model(stored, adapter), stored.tokenizer, folder)
-        adapter.manifest.write(folder)
+        copy_tuning(adapter.folder, adapter.manifest, folder)
 
 
 def combine(adapters: Sequence[StoredAdapter], weights: Sequence[float], folder: Path) -> None:
@@ -81,4 +90,5 @@ def combine(adapters: Sequence[StoredAdapter], weights: Sequence[float], folder:
     parts_named = [
         [adapter.name, weight] for adapter, weight in zip(adapters, weights, strict=True)
     ]
-    replace(first.manifest, data={"merged_from": parts_named}, scores={}).write(folder)
+    manifest = replace(first.manifest, data={"merged_from": parts_named}, scores={})
+    copy_tuning(first.folder, manifest, folder)

@@ -11,9 +11,8 @@ from adapters import lora
 from adapters.config import SftConfig
 from adapters.dataset import Dataset, ExampleFeed, load_dataset
 from adapters.fitting import Fitter
-from adapters.manifest import Manifest, read_manifest
+from adapters.manifest import Manifest, read_manifest, template_of
 from adapters.tasks import load_task
-from adapters.template import ChatTemplate
 from gpt.data.batches import Row
 from gpt.data.sources import public_name
 from gpt.model.store import WEIGHTS_FILE, StoredModel, describe_model, open_model
@@ -26,14 +25,9 @@ TEST_FILE = "test.jsonl"
 SAMPLES = 2
 
 
-def _template_of(base: StoredModel) -> ChatTemplate:
-    manifest = read_manifest(base.folder)
-    return manifest.template if manifest else ChatTemplate()
-
-
-def _dataset(config: SftConfig, base: StoredModel) -> Dataset:
+def dataset_for(config: SftConfig, base: StoredModel) -> Dataset:
     max_length = min(config.data.max_length, base.shape.context)
-    fitter = Fitter(_template_of(base), base.tokenizer, max_length)
+    fitter = Fitter(template_of(read_manifest(base.folder)), base.tokenizer, max_length)
     return load_dataset(load_task(config.task), config.data, fitter, config.run.seed)
 
 
@@ -44,7 +38,7 @@ def _prompt_of(row: Row) -> list[int]:
 
 def fine_tuning_job(config: SftConfig) -> Job:
     base, settings = open_model(config.model.base), config.train
-    dataset = _dataset(config, base)
+    dataset = dataset_for(config, base)
     say(dataset.summary)
     feed = ExampleFeed(dataset, settings.batch_tokens, settings.eval_tokens, config.run.seed)
     # The dropout of pretraining was set for that corpus; an adapter has its own.
@@ -61,11 +55,10 @@ def fine_tuning_job(config: SftConfig) -> Job:
         data = {"sources": list(map(public_name, config.data.path)), "examples": len(dataset.train)}
         is_scored = progress.best_step == progress.step and progress.best_val_loss is not None
         scores: dict[str, Any] = {"val_loss": progress.best_val_loss} if is_scored else {}
-        Manifest(config.task, _template_of(base), base_name, fingerprint, data, scores).write(
-            folder
-        )
+        Manifest(config.task, template, base_name, fingerprint, data, scores).write(folder)
+        dataset.profile.write(folder)
 
-    fingerprint = base.fingerprint
+    fingerprint, template = base.fingerprint, template_of(read_manifest(base.folder))
     return Job(
         model=model,
         tokenizer=base.tokenizer,
@@ -97,7 +90,7 @@ def fine_tune(config: SftConfig) -> Progress:
 def dry_run(config: SftConfig) -> str:
     """What a run would train on, without loading the model or writing anything."""
     base = open_model(config.model.base)
-    dataset, settings = _dataset(config, base), config.train
+    dataset, settings = dataset_for(config, base), config.train
     lengths = [row.length for row in dataset.train]
     feed = ExampleFeed(dataset, settings.batch_tokens, None, config.run.seed)
     row = dataset.train[0]

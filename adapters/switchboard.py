@@ -1,95 +1,151 @@
 """LoRA for decoding, with its own adapter for each row of a batch.
 
 peft switches adapters by changing the model, which is neither thread-safe nor per row. Here the
-base never changes: each row's update is added to the output of each linear layer.
+base never changes. An adapter of rank r is r rank-one updates, so each layer has one table of
+those, shared by all adapters, and a row of the batch names the ones that are its own. Ranks can
+mix freely, and a change of adapters is a change of numbers, which a compiled step does not mind.
 """
 
-from collections import defaultdict
+from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from adapters.lora import block_linears
 from adapters.store import StoredAdapter
-from gpt.errors import GraftError
+from adapters.updates import LayerUpdate, layer_updates
+from gpt.generate.cache import power_of_two
+from gpt.generate.decoding import Adapters
 from gpt.model.transformer import GPT
 
-
-@dataclass(frozen=True)
-class LayerUpdate:
-    down: Tensor
-    up: Tensor
-    """With the adapter's scale in it."""
-    gain: Tensor | None
-    """DoRA's learned length of each output's weights, over the length they have."""
-
-    def apply(self, x: Tensor, base: Tensor, bias: Tensor | None) -> Tensor:
-        out = base + x @ self.down.T @ self.up.T
-        if self.gain is None:
-            return out
-        return out * self.gain if bias is None else (out - bias) * self.gain + bias
-
-    def merged(self, weight: Tensor) -> Tensor:
-        weight = weight + self.up @ self.down
-        return weight if self.gain is None else weight * self.gain[:, None]
+RESIDENT_RANKS = 512
+"""With tables this long, adapters that are not in the batch make way for new ones."""
+EMPTY = 0
+"""The place in every table that stays zero, for rows with a lower rank or no adapter."""
 
 
 @dataclass(frozen=True, eq=False)
 class LoadedAdapter:
+    """One version of an adapter, on the host. It is copied to the device when it is needed."""
+
     layers: dict[str, LayerUpdate]
+    rank: int
+    has_gain: bool
 
 
-@torch.no_grad()
-def layer_updates(adapter: StoredAdapter, linears: dict[str, nn.Linear]) -> dict[str, LayerUpdate]:
-    """Every weight of the adapter must find its layer: peft would warn, and answer as the base."""
-    weights, updates = adapter.weights(), {}
-    for name, linear in linears.items():
-        if not {f"{name}.lora_A.weight", f"{name}.lora_B.weight"} <= weights.keys():
-            continue
-        down, up = (weights.pop(f"{name}.lora_{half}.weight").float() for half in "AB")
-        outputs, inputs = linear.weight.shape
-        if (down.shape, up.shape) != ((adapter.rank, inputs), (outputs, adapter.rank)):
-            raise GraftError(f"the adapter {adapter.name} does not fit this model, at {name}")
-        up, gain = up * adapter.scale, weights.pop(f"{name}.lora_magnitude_vector", None)
-        if gain is not None:
-            gain = (gain / (linear.weight.float().cpu() + up @ down).norm(dim=1)).to(linear.weight)
-        updates[name] = LayerUpdate(down.to(linear.weight, copy=True), up.to(linear.weight), gain)
-    if weights or not updates:
-        extra = min(weights, default="no weights")
-        raise GraftError(f"the adapter {adapter.name} does not fit this model: it has {extra}")
-    return updates
+@dataclass
+class Selection:
+    places: Tensor | None = None
+    """(rows, 1 + rank): where a row's DoRA gain is, and then its updates. 1-D for all rows."""
+    has_gain: bool = False
 
 
-class Switchboard:
+@dataclass
+class Tables:
+    down: Tensor
+    up: Tensor
+    """A DoRA gain has the shape of one of these, and is kept here too, less one."""
+
+
+class AdaptedLinear(nn.Module):
+    def __init__(self, base: nn.Linear, selection: Selection, like: Tensor) -> None:
+        super().__init__()
+        self.base, self.selection = base, selection
+        sizes = base.in_features, base.out_features
+        self.tables = Tables(*(like.new_zeros(2, size) for size in sizes))
+
+    def forward(self, x: Tensor) -> Tensor:
+        out, places, tables = self.base(x), self.selection.places, self.tables
+        if places is None:
+            return out
+        if places.ndim == 1:
+            down, up = (table.index_select(0, places[1:]) for table in (tables.down, tables.up))
+            out.view(-1, out.size(-1)).addmm_(x.flatten(0, -2) @ down.T, up)
+            return self._stretch(out, tables.up[places[:1]]) if self.selection.has_gain else out
+        # One token a row. The compiler reads the tables in place for this, and copies nothing.
+        own = places[:, 1:].contiguous()
+        inner = (tables.down[own] * x).sum(-1)
+        if x.is_cuda:
+            update = (tables.up[own] * inner[..., None]).sum(1)
+        else:  # the same sum, for which the compiler writes a poor loop
+            update = nn.functional.embedding_bag(
+                own, tables.up, mode="sum", per_sample_weights=inner
+            )
+        return self._stretch(out + update[:, None], tables.up[places[:, :1]])
+
+    def _stretch(self, out: Tensor, extra: Tensor) -> Tensor:
+        return out + extra * (out if self.base.bias is None else out - self.base.bias)
+
+
+class Switchboard(Adapters):
+    """Any thread may `load`. All else is for the one that runs the model."""
+
     def __init__(self, model: GPT) -> None:
-        self.linears = block_linears(model)
-        self.rows: dict[LoadedAdapter, Tensor | slice] = {}
-        for name, linear in self.linears.items():
-            linear.register_forward_hook(partial(self._add_updates, name))
+        self.device, self.selection = model.device, Selection()
+        self.linears, like = block_linears(model), model.model.embed_tokens.weight
+        self.layers = {
+            name: AdaptedLinear(linear, self.selection, like)
+            for name, linear in self.linears.items()
+        }
+        for name, layer in self.layers.items():
+            model.set_submodule(name, layer)
+        self.resident: OrderedDict[LoadedAdapter, list[int]] = OrderedDict()
+        """Each one's places. The one that was used last comes last."""
+        self.capacity, self.free = 2, [1]
 
     def load(self, adapter: StoredAdapter) -> LoadedAdapter:
-        return LoadedAdapter(layer_updates(adapter, self.linears))
-
-    def select(self, adapters: list[LoadedAdapter | None]) -> None:
-        """Choose each row's adapter for the next forward pass; None is the base."""
-        rows = defaultdict(list)
-        for row, adapter in enumerate(adapters):
-            if adapter is not None:
-                rows[adapter].append(row)
-        device = next(iter(self.linears.values())).weight.device
-        self.rows = {
-            adapter: slice(found[0], found[-1] + 1)
-            if found[-1] - found[0] < len(found)
-            else torch.tensor(found, device=device)
-            for adapter, found in rows.items()
-        }
+        updates = layer_updates(adapter, self.linears)
+        has_gain = any(update.gain is not None for update in updates.values())
+        return LoadedAdapter(updates, adapter.rank, has_gain)
 
     def select_for_all(self, adapter: LoadedAdapter | None) -> None:
-        self.rows = {adapter: slice(None)} if adapter else {}
+        self.selection.places = None
+        if adapter:
+            self.selection.places = self.find([adapter])[0, : 1 + adapter.rank].to(self.device)
+            self.selection.has_gain = adapter.has_gain
 
-    def _add_updates(self, name: str, linear: nn.Linear, args: tuple[Tensor], out: Tensor) -> None:
-        for adapter, rows in self.rows.items():
-            if update := adapter.layers.get(name):
-                out[rows] = update.apply(args[0][rows], out[rows], linear.bias)
+    def select_by_row(self, places: Tensor) -> None:
+        self.selection.places = places
+
+    def find(self, adapters: Sequence[LoadedAdapter | None]) -> Tensor:
+        wanted = dict.fromkeys(adapter for adapter in adapters if adapter)
+        for adapter in wanted:
+            if adapter not in self.resident:
+                self._make_room(adapter.rank + adapter.has_gain, set(wanted))
+                self._copy_in(adapter)
+            self.resident.move_to_end(adapter)
+        width = 1 + power_of_two(max([2, *(adapter.rank for adapter in wanted)]))
+        rows = (self.resident[adapter] if adapter else [] for adapter in adapters)
+        return torch.tensor([places + [EMPTY] * (width - len(places)) for places in rows])
+
+    def _make_room(self, count: int, in_use: set[LoadedAdapter]) -> None:
+        idle = [adapter for adapter in self.resident if adapter not in in_use]
+        while len(self.free) < count and idle and self.capacity >= RESIDENT_RANKS:
+            self.free += (place for place in self.resident.pop(idle.pop(0)) if place != EMPTY)
+        if len(self.free) < count:
+            added = max(count - len(self.free), min(self.capacity, RESIDENT_RANKS // 4))
+            self.moves += 1
+            for layer in self.layers.values():
+                old = layer.tables.down, layer.tables.up
+                size = self.capacity + added
+                layer.tables = Tables(
+                    *(nn.functional.pad(t, (0, 0, 0, size - len(t))) for t in old)
+                )
+            self.free += range(self.capacity, self.capacity + added)
+            self.capacity += added
+
+    def _copy_in(self, adapter: LoadedAdapter) -> None:
+        taken = self.free[: adapter.rank + adapter.has_gain]
+        places = taken if adapter.has_gain else [EMPTY, *taken]
+        index = torch.tensor(places[1:], device=self.device)
+        for name, layer in self.layers.items():
+            tables, update = layer.tables, adapter.layers.get(name)
+            tables.down[index] = update.down.to(tables.down) if update else 0
+            tables.up[index] = update.up.to(tables.up) if update else 0
+            if adapter.has_gain:
+                gain = update.gain if update else None
+                tables.up[places[0]] = 0 if gain is None else (gain - 1).to(tables.up)
+        del self.free[: len(taken)]
+        self.resident[adapter] = places

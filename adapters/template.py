@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from gpt.tokenizer import Tokenizer
 
-Role = Literal["system", "user", "assistant"]
+Role = Literal["system", "user", "assistant", "tool"]
 
 
 class Message(NamedTuple):
@@ -21,11 +21,12 @@ class ChatTemplate:
     system: str = "<|system|>"
     user: str = "<|user|>"
     assistant: str = "<|assistant|>"
+    tool: str = "<|tool|>"
 
     @property
     def _escapes(self) -> dict[str, str]:
         """A tag inside a message is spaced out, or it could open a turn of its own."""
-        tags = (self.system, self.user, self.assistant)
+        tags = (self.system, self.user, self.assistant, self.tool)
         return {tag: f"{tag[:2]} {tag[2:-2]} {tag[-2:]}" for tag in tags}
 
     def _defuse(self, content: str) -> str:

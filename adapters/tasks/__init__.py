@@ -1,7 +1,20 @@
 """Task plugins. A package offers one under the entry point group `graft.tasks`."""
 
 from adapters.tasks.base import Example, Fields, Input, Task, load_task, task_names
+from adapters.tasks.query import Prompt, Query, Source
 from adapters.template import Message
 from gpt.generate.sampling import Sampling
 
-__all__ = ["Example", "Fields", "Input", "Message", "Sampling", "Task", "load_task", "task_names"]
+__all__ = [
+    "Example",
+    "Fields",
+    "Input",
+    "Message",
+    "Prompt",
+    "Query",
+    "Sampling",
+    "Source",
+    "Task",
+    "load_task",
+    "task_names",
+]

@@ -1,18 +1,16 @@
 """What a task plugin provides, and how it is found."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
-from importlib.metadata import entry_points
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from adapters.plugins import load_plugin, plugin_names
+from adapters.tasks.query import Prompt, Query, Source
 from adapters.template import Message
 from gpt.data.records import column_name
 from gpt.errors import GraftError
 from gpt.generate.sampling import Sampling
-
-ENTRY_POINTS = "graft.tasks"
 
 
 @dataclass(frozen=True)
@@ -34,6 +32,26 @@ class Example:
 
     Examples that share a passage go to the same split.
     """
+    evidence: str = ""
+    """What a shortened passage keeps; by default the answer, if it is there."""
+    declines: bool = False
+    """Whether the answer says that there is none."""
+    query: Query | None = None
+    """How it would be put to the server, for tasks that search or call tools there."""
+    key: Any = None
+    """Whatever else `score_example` needs."""
+    record: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """What it was read from. The reader fills this in."""
+
+    @property
+    def is_blank(self) -> bool:
+        return not (self.prompt and self.answers)
+
+    @property
+    def group(self) -> str:
+        """Examples with the same group must not be on both sides of a split."""
+        asked = next(content for role, content in self.prompt if role == "user")
+        return " ".join((self.passage or asked).lower().split())
 
 
 class Fields:
@@ -86,7 +104,15 @@ class Task(ABC):
     """The arguments of `prompt`."""
     sampling: ClassVar[Sampling] = Sampling(temperature=0)
     conversational: ClassVar[bool] = False
-    """Whether earlier turns on the page are part of the prompt."""
+    """Whether earlier turns are part of the prompt."""
+    uses_search: ClassVar[bool] = False
+    uses_tools: ClassVar[bool] = False
+    samples: ClassVar[Sequence[Mapping[str, str]]] = ()
+    """Inputs that the page offers to try."""
+    phrasings: ClassVar[Sequence[str]] = ()
+    """Ways that people type the inputs as one text, such as "tl;dr: {text}", for `auto`."""
+    cue: ClassVar[str | None] = None
+    """A regular expression for words at either end of a text that ask for this task."""
 
     @abstractmethod
     def example(self, fields: Fields) -> Example:
@@ -96,12 +122,29 @@ class Task(ABC):
     def score(self, answer: str, references: Sequence[str]) -> dict[str, float]:
         """Metrics for one answer, from 0 to 100."""
 
+    def score_example(self, answer: str, example: Example) -> dict[str, float]:
+        """For scores that need more than the references."""
+        return self.score(answer, example.answers)
+
+    def arrange(self, examples: Iterable[Example]) -> Iterable[Example]:
+        """For examples that are made of several records."""
+        return examples
+
+    def compose(self, query: Query, fits: Callable[[Sequence[Message]], bool]) -> Prompt:
+        """The prompt for serving. `fits` says whether messages leave room for an answer."""
+        earlier = [m for m in query.history if self.conversational or m.role == "system"]
+        return Prompt([*earlier, *self.ask(**query.inputs), *query.steps])
+
+    def cite(self, answer: str, sources: Sequence[Source]) -> Sequence[Source]:
+        """The prompt's sources, with those that `answer` names marked."""
+        return sources
+
     def prompt(self, inputs: Mapping[str, str]) -> str:
         """The user's message."""
         return "\n\n".join(text for text in inputs.values() if text)
 
     def parse(self, text: str) -> dict[str, str]:
-        """The inputs in one piece of text, as the command line gives it."""
+        """The inputs in one piece of text, as the command line and the API give it."""
         return {box.name: "" for box in self.inputs} | {self.inputs[-1].name: text}
 
     def unnest(self, record: dict[str, Any]) -> Iterable[dict[str, Any]]:
@@ -126,15 +169,9 @@ class Task(ABC):
 
 
 def task_names() -> list[str]:
-    return sorted(entry_points(group=ENTRY_POINTS).names)
+    return plugin_names("task")
 
 
-@cache
 def load_task(name: str) -> Task:
-    if name not in task_names():
-        raise GraftError(f"no task called {name} is installed; there are {', '.join(task_names())}")
-    try:
-        task: Task = entry_points(group=ENTRY_POINTS)[name].load()()
-    except Exception as error:  # a third party's code
-        raise GraftError(f"the plugin for the task {name} does not load: {error!r}") from error
+    task: Task = load_plugin("task", name)
     return task

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from adapters.tasks.base import Example, Fields, Input, Task, as_texts
 from adapters.tasks.metrics import squad_scores
@@ -19,19 +19,45 @@ class QuestionAnswering(Task):
         "question": ("question", "query"),
         "answer": ("answers", "answer", "answers.text", "answer_text", "response"),
     }
-    inputs = (Input("passage", "Passage", lines=5), Input("question", "Question"))
+    inputs: ClassVar[Sequence[Input]] = (
+        Input("passage", "Passage", lines=5),
+        Input("question", "Question"),
+    )
     sampling = Sampling(temperature=0, max_new_tokens=64)
+    samples: ClassVar[Sequence[Mapping[str, str]]] = (
+        {
+            "passage": "The lighthouse on Skerry Point was built in 1874 from local granite. Its "
+            "lamp burned oil until 1932, and the last keeper, Mara Lind, left in 1988.",
+            "question": "Who was the last keeper?",
+        },
+    )
+    phrasings: ClassVar[Sequence[str]] = (
+        "{passage}\n\n{question}",
+        "{passage}\n{question}",
+        "{passage} {question}",
+        "{passage}\n\nQuestion: {question}",
+        "Context: {passage}\nQ: {question}",
+        "Answer from the text.\n\n{passage}\n\n{question}",
+        "{question}\n\n{passage}",
+    )
 
     def prompt(self, inputs: Mapping[str, str]) -> str:
         return f"{inputs['passage'].strip()}\n\nQuestion: {inputs['question'].strip()}"
 
     def parse(self, text: str) -> dict[str, str]:
-        """The question follows `Question:`, or else is the last line or the last sentence."""
-        text = text.strip()
-        for boundary in (r"(?i)\bquestion:", r"\n", r"(?<=[.!?])\s"):
-            if found := list(re.finditer(boundary, text)):
-                return {"passage": text[: found[-1].start()], "question": text[found[-1].end() :]}
-        return {"passage": "", "question": text}
+        """The question follows `Question:`, opens the text, or is its last line or sentence."""
+        text = re.sub(r"(?i)\b(answer|a):$", "", text.strip()).strip()
+        passage, question = "", text
+        opening = re.match(r"(?i)(?:question:|q:)?([^\n?]{1,300}\?)\s+(?=\S)", text)
+        if opening and not text.endswith("?") and not re.search(r"(?i)\n(question|q):", text):
+            passage, question = text[opening.end() :], opening[1]
+        else:
+            for boundary in (r"(?i)\b(question|q):", r"\n", r"(?<=[.!?])\s"):
+                if found := list(re.finditer(boundary, text)):
+                    passage, question = text[: found[-1].start()], text[found[-1].end() :]
+                    break
+        passage = re.sub(r"(?i)^(context|passage|text):", "", passage)
+        return {"passage": passage.strip(), "question": question.strip()}
 
     def unnest(self, record: dict[str, Any]) -> Iterable[dict[str, Any]]:
         if "paragraphs" not in record:
@@ -56,7 +82,7 @@ class QuestionAnswering(Task):
         if not answers and isinstance(answer, list | dict):
             answers = [UNANSWERABLE]
         asked = self.ask(passage=passage, question=fields.text("question")) if passage else []
-        return Example(asked, answers, passage)
+        return Example(asked, answers, passage, declines=answers == [UNANSWERABLE])
 
     def score(self, answer: str, references: Sequence[str]) -> dict[str, float]:
         answer, *wanted = ("" if text == UNANSWERABLE else text for text in (answer, *references))

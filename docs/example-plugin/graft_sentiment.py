@@ -9,9 +9,13 @@ class Sentiment(Task):
     columns = {"review": ("review", "text"), "label": ("label", "sentiment")}
     inputs = (Input("review", "Review", lines=4),)
     sampling = Sampling(temperature=0, max_new_tokens=10)
+    phrasings = ("{review}", "Good or bad? {review}")
 
     def prompt(self, inputs: Mapping[str, str]) -> str:
         return f"{inputs['review']}\n\nPositive or negative?"
+
+    def parse(self, text: str) -> dict[str, str]:
+        return {"review": text.removesuffix("Positive or negative?").strip()}
 
     def example(self, fields: Fields) -> Example:
         review = fields.text("review")

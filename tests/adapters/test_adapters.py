@@ -1,4 +1,5 @@
 import json
+import random
 import shutil
 
 import peft
@@ -7,17 +8,31 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
-from adapters.assistant import BASE, Assistant
+from adapters import switchboard
+from adapters.assistant import Assistant, Voice
 from adapters.config import SftConfig
+from adapters.exchange import Exchange
+from adapters.manifest import Manifest
 from adapters.sft import fine_tuning_job
-from adapters.template import Message
-from gpt.data.batches import collate, deal
+from adapters.tasks import Message, Query
+from gpt.data.batches import collate
 from gpt.errors import GraftError
+from gpt.generate import weights
+from gpt.generate.request import Request
 from gpt.generate.sampling import Sampling
 from gpt.model.shape import Shape
 from gpt.model.store import open_model
 from launch.recipes import load_config
-from tests.helpers import ASCII, SFT_RECIPE, random_model, run_sft, save_model
+from launch.scoring import Exam
+from tests.helpers import (
+    ASCII,
+    SFT_RECIPE,
+    greedy_without_cache,
+    random_model,
+    run_sft,
+    save_model,
+    write_jsonl,
+)
 
 VARIANTS = {"lora": 3, "rslora": 5, "dora": 2}
 
@@ -45,23 +60,46 @@ def in_peft(base, run):
     ).eval()
 
 
+@pytest.mark.parametrize("name", VARIANTS)
 @torch.no_grad()
-def test_each_row_of_a_batch_gets_its_own_adapter_as_peft_computes_it(base, adapters):
-    assistant, names = (
-        Assistant(base, "float32"),
-        ["lora", "dora", None, "rslora", "rslora", "lora"],
-    )
-    loaded = {name: assistant.load_voice(name and adapters / name).adapter for name in set(names)}
-    tokens = torch.randint(90, (1, 20))
-    assistant.switchboard.select([loaded[name] for name in names])
-    logits, plain = (
-        assistant.model(tokens.repeat(len(names), 1)),
-        open_model(base).load()(tokens)[0],
-    )
-    for name, row in zip(names, logits, strict=True):
-        expected = in_peft(base, adapters / name)(tokens)[0] if name else plain
-        torch.testing.assert_close(row, expected, atol=1e-4, rtol=1e-4)
-        assert name is None or (row - plain).abs().max() > 0.1
+def test_an_adapter_gives_the_logits_that_peft_gives(base, adapters, name):
+    assistant, tokens = Assistant(base, "float32"), torch.randint(90, (2, 20))
+    plain = assistant.model(tokens)
+    assistant.switchboard.select_for_all(assistant.load_voice(adapters / name).adapter)
+    expected = in_peft(base, adapters / name)(tokens)
+    torch.testing.assert_close(assistant.model(tokens), expected, atol=1e-4, rtol=1e-4)
+    assert (expected - plain).abs().max() > 0.1
+
+
+@pytest.mark.parametrize("mode", ["eager", "packed", "compiled"])
+def test_rows_with_other_adapters_and_ranks_share_passes_and_answer_as_peft_does(
+    monkeypatch, base, adapters, mode
+):
+    monkeypatch.setattr(switchboard, "RESIDENT_RANKS", 8)
+    monkeypatch.setattr(weights, "SMALL_WIDTH", 10**9 * (mode == "eager"))
+    assistant, chance = Assistant(base, "float32"), random.Random(0)
+    references = {name: in_peft(base, adapters / name) for name in VARIANTS}
+    references[None] = open_model(base).load()
+    assistant.engine.slots = 4
+    if mode == "compiled":
+        assistant.engine.decode.compile()
+    names = chance.choices(list(references), k=24)
+    requests = [
+        Request(
+            [5] * 20 + chance.choices(range(90), k=chance.randrange(1, 80)),
+            Sampling(chance.randrange(2, 9), 0),
+            assistant.load_voice(name and adapters / name).adapter,  # each a version of its own
+        )
+        for name in names
+    ]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        results = assistant.engine.complete(requests)
+    for name, request, result in zip(names, requests, results, strict=True):
+        count = request.sampling.max_new_tokens
+        assert result.tokens == greedy_without_cache(references[name], request.prompt, count)
+        assert name is None or result.reused == 0
+    assert len(assistant.switchboard.resident) < 10
+    assert assistant.engine.decode.is_compiled == (mode == "compiled")
 
 
 def test_the_head_and_embedding_get_no_adapter(adapters):
@@ -75,12 +113,10 @@ def test_packed_loss_and_gradients_are_those_of_examples_one_by_one(sft_keys, me
     job = fine_tuning_job(
         load_config(SftConfig, SFT_RECIPE, ["run.dir=unused", f"method={method}", *sft_keys])
     )
-    (rows,), trained = (
-        deal(job.feed.rows(0), 1),
-        [p for p in job.model.parameters() if p.requires_grad],
-    )
+    rows = [row for step in range(8) for row in job.feed.rows(step)]
+    trained = [p for p in job.model.parameters() if p.requires_grad]
     batch = collate(rows)
-    assert batch.tokens.numel() == sum(row.length for row in rows)
+    assert batch.tokens.numel() < sum(row.length for row in rows)  # some begin alike
     packed, alone = batch.loss(job.model, torch.device("cpu")), 0
     for row in rows:
         tokens = torch.tensor(row.tokens.tolist())
@@ -130,15 +166,13 @@ def test_a_fully_tuned_model_is_prompted_by_its_template_and_a_base_is_not(
             run_sft(tmp_path, *sft_keys, "method=full"),
             "<|user|>\nA.\n\nQuestion: B?\n<|assistant|>\n",
         ),
-        (base, "A. B?"),
+        (base, "x\n\ny\n\nA. B?"),
     ):
         assistant = Assistant(model)
-        voice = assistant.voices[BASE]
         earlier = [Message("user", "x"), Message("assistant", "y")]
-        assert (
-            ASCII.decode(assistant.request(voice, voice.parse("A. B?"), Sampling(), earlier).prompt)
-            == expected
-        )
+        query = Query(assistant.base.parse("A. B?"), earlier)
+        exchange = Exchange(assistant.engine, assistant.base, query, Sampling())
+        assert ASCII.decode(exchange.request().prompt) == expected
 
 
 @pytest.mark.parametrize(
@@ -153,6 +187,37 @@ def test_a_fully_tuned_model_is_prompted_by_its_template_and_a_base_is_not(
 def test_the_default_rate_follows_the_method_and_the_base(keys, tied, rate):
     config = load_config(SftConfig, "lora-qa", keys.split())
     assert config.with_rate_for(Shape(tied_head=tied)).optimizer.lr == rate
+
+
+def test_unanswerable_questions_are_held_to_their_share_and_the_rest_counted(graft, tmp_path, base):
+    records = [
+        {"context": f"P{n}", "question": "Q", "answers": ["a"] * (n % 2)} for n in range(100)
+    ]
+    keys = [f"data.path={write_jsonl(tmp_path / 'a.jsonl', records)}", f"model.base={base}"]
+    command = ["sft", "--config=lora-qa", "--dry-run", *keys]
+    assert "44 unanswerable ones beyond data.decline_share" in graft(*command)[1]
+    assert "unanswerable" not in graft(*command, "data.decline_share=1")[1]
+
+
+def test_a_chat_forgets_its_oldest_turns_only_where_that_is_allowed_and_said(base):
+    assistant = Assistant(base)
+    history = [Message(role, f"{n} " * 9) for n in range(5) for role in ("user", "assistant")]
+    asking = assistant.engine, Voice(Manifest()), Query({"text": "Next?"}, history), Sampling(9)
+    exchange = Exchange(*asking, may_forget=True)
+    assert ASCII.decode(exchange.request().prompt).startswith("<|user|>\n4 4")
+    assert exchange.forgotten == 4
+    with pytest.raises(GraftError, match="at most 128"):
+        assistant.engine.submit(Exchange(*asking).request())
+
+
+def test_columns_that_were_named_for_training_are_the_ones_that_eval_scores(tmp_path, base):
+    records = [
+        {"context": f"P{n}", "question": "Q", "answer": "old", "Our Reply": "new"}
+        for n in range(30)
+    ]
+    keys = [f"data.path={write_jsonl(tmp_path / 'a.jsonl', records)}", f"model.base={base}"]
+    run = run_sft(tmp_path / "run", *keys, "data.columns.answer=Our Reply")
+    assert {e.answers[0] for e in Exam("qa", str(run / "test.jsonl")).examples} == {"new"}
 
 
 def test_a_dry_run_shows_the_trained_tokens_and_writes_nothing(graft, tmp_path, sft_keys):

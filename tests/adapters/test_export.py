@@ -7,7 +7,8 @@ import transformers
 
 from adapters.assistant import Assistant
 from adapters.template import ChatTemplate, Message
-from gpt.generate.engine import Engine, Request
+from gpt.generate.engine import Engine
+from gpt.generate.request import Request
 from gpt.generate.sampling import Sampling
 from gpt.model.shape import GPT2_SWITCHES
 from gpt.model.store import open_model

@@ -1,8 +1,14 @@
 import json
 import sys
+from contextlib import closing
+from types import SimpleNamespace
+
+import gradio
+import pytest
 
 from adapters.assistant import Assistant
-from serve.page import Page
+from serve.page.chat import ChatTab
+from serve.shelf import Shelf
 from tests.helpers import ROOT, SFT_RECIPE, execute, run_sft, write_jsonl
 
 
@@ -32,7 +38,7 @@ def test_an_installed_package_adds_its_task_to_sft_eval_and_the_page(
         "eval", base, "--task=sentiment", "--data", run / "test.jsonl", "--adapter", run, "--json"
     )[1]
     assert {"accuracy", "accuracy_stderr", "loss"} <= json.loads(output).keys()
-    assistant = Assistant(base)
-    assistant.voices["reviews"] = assistant.load_voice(run)
-    components = Page(assistant, worker=None).build("").config["components"]
-    assert "Review" in [component["props"].get("label") for component in components]
+    with closing(Shelf(Assistant(base), run, None, pytest.fail)) as shelf, gradio.Blocks():
+        tab = ChatTab(shelf, SimpleNamespace(engine=shelf.assistant.engine))
+        assert tab.show_controls("run")[tab.boxes[-1]]["label"] == "Review"
+        assert shelf.catalog.pick("auto", "Film 99 was fine.", can_search=False).name == "run"

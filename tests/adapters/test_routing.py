@@ -1,0 +1,75 @@
+import pytest
+
+from adapters.routing import Profile, Router, read_profile
+from adapters.tasks import Example, Message, load_task
+from benchmarks.routing import accuracies, fit_router
+from gpt.errors import GraftError
+from tests.helpers import real_data
+
+TEXT = "The tower was built in 1874. Its lamp burned oil until 1932."
+
+
+def profile_of(texts):
+    return Profile.of(
+        load_task("instruction"), [Example([Message("user", t)], ["a"]) for t in texts]
+    )
+
+
+def test_held_out_prompts_and_other_sources_and_phrasings_are_routed():
+    real_data("scitldr_dev.jsonl.gz")
+    results = accuracies(*fit_router())
+    assert results["held out"]["all"] >= 97
+    assert results["other sources and phrasings"]["all"] >= 90
+    assert results["other sources and phrasings"]["summarization"] >= 90
+
+
+def test_adapters_of_one_task_are_told_apart_by_subject_and_the_unfamiliar_falls_back():
+    profiles = {
+        "cook": profile_of(f"How long do I bake bread number {n}?" for n in range(50)),
+        "code": profile_of(f"How do I sort list number {n} in Python?" for n in range(50)),
+    }
+    router = Router({name: ("instruction", one) for name, one in profiles.items()}, "base")
+    assert [router.route(text).name for text in ("Can I bake this?", "Sort in Python?")] == [
+        "cook",
+        "code",
+    ]
+    assert router.route(TEXT * 9)[::2] == Router({}, "base").route("Hi")[::2] == ("base", True)
+
+
+def test_a_profile_holds_no_trace_of_a_rare_word_and_a_damaged_one_is_named(tmp_path):
+    common = ["Tell me a joke."] * 20
+    assert profile_of([*common, "Tell me hunter2."]) == profile_of([*common, "Tell me swordfish."])
+    Profile([1], [0], [2]).write(tmp_path)
+    with pytest.raises(GraftError, match="damaged"):
+        read_profile(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "{}",
+        "tl;dr: {}",
+        "TLDR {}",
+        "{}\n\nTL;DR",
+        "{} tl;dr:",
+        "Summarise this for me:\n{}",
+        "{}\n\nWhat's the gist?",
+    ],
+)
+def test_the_request_for_a_summary_is_not_part_of_the_text(typed):
+    assert load_task("summarization").parse(typed.format(TEXT)) == {"text": TEXT}
+
+
+def test_a_text_that_speaks_of_summaries_is_kept_whole():
+    text = "The summary of the trial was late. In short, nobody read it."
+    assert load_task("summarization").parse(text) == {"text": text}
+
+
+@pytest.mark.parametrize(
+    "typed",
+    ["{0} {1}", "{0}\n{1}", "{1}\n\n{0}", "Context: {0}\nQ: {1}\nA:", "{0}\n\nQuestion: {1}"],
+)
+def test_a_question_is_told_from_its_passage(typed):
+    question = "When was it built?"
+    parsed = load_task("qa").parse(typed.format(TEXT, question))
+    assert parsed == {"passage": TEXT, "question": question}
