@@ -26,6 +26,8 @@ LocalRank = Annotated[int, Option("--local_rank", hidden=True)]  # deepspeed pas
 Model = Annotated[str, Argument(help="A run folder, a model folder or a Hugging Face id.")]
 Adapter = Annotated[str | None, Option(help="An adapter's folder or run folder.")]
 Dtype = Annotated[str, Option(help="auto, float32, bfloat16 or float16.")]
+Index = Annotated[Path | None, Option(help="A folder from graft index, for grounded answers.")]
+Int8 = Annotated[bool, Option("--int8", help="8-bit weights: smaller, and a little less exact.")]
 Port = Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")]
 
 
@@ -38,7 +40,32 @@ def demo(
     """Train a toy model and three adapters, with no download and no GPU."""
     from launch.demo import run_demo
 
-    run_demo(folder, port if serve else None)
+    run_demo(folder, port, serve=serve)
+
+
+@app.command(hidden=True)
+def toy_data(out: Annotated[Path, Option()]) -> None:
+    """Write the demo's data, and the examples for its page."""
+    from launch.toy_data import write_toy_data
+
+    write_toy_data(out)
+
+
+@app.command()
+def run(
+    pipeline: Annotated[str, Argument(help="A YAML file, or demo, adapters, 3080ti or 8gpu.")],
+    overrides: Overrides = None,
+    serve: Annotated[bool, Option(help="Go on to its serve stage, if it has one.")] = True,
+) -> None:
+    """Go from raw data to a served model. Run it again to resume."""
+    from launch.pipeline import Pipeline
+    from launch.report import write_report
+
+    stages = Pipeline(pipeline, overrides or [])
+    stages.work()
+    print(f"\nthe report is {write_report(stages)}", flush=True)
+    if serve:
+        stages.serve()
 
 
 @app.command()
@@ -119,14 +146,24 @@ def evaluate(
     data: Annotated[str, Option(help="The text or examples to score on.")],
     adapter: Annotated[list[str] | None, Option(help="Give several to compare them.")] = None,
     versus: Annotated[list[str] | None, Option(help="Another model for the same table.")] = None,
+    with_base: Annotated[bool, Option("--with-base", help="Score the model itself too.")] = False,
     limit: Annotated[int | None, Option(min=1, help="Only so many examples or windows.")] = None,
+    answers: Annotated[str | None, Option(help="A file with the answers, matched by id.")] = None,
+    index: Index = None,
+    tools: Annotated[str, Option(help="Calls of tools: auto, none or required.")] = "auto",
     dtype: Dtype = "auto",
+    int8: Int8 = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    out: Annotated[Path | None, Option(help="A JSON file for the scores and all answers.")] = None,
 ) -> None:
     """Score a model or an adapter, or compare several."""
-    from launch.scoring import compare, show
+    from launch.asking import search_in
+    from launch.scoring import Exam, save, show
 
-    results = compare(model, adapter or [], versus or [], task, data, limit, dtype)
+    exam = Exam(task, data, limit, answers, search_in(index), tools, dtype, int8)
+    results = exam.compare(model, adapter or [], versus or [], with_base)
+    if out:
+        save(results, out)
     metrics = {name: result.metrics for name, result in results.items()}
     if as_json:
         print(json.dumps(metrics if len(metrics) > 1 else next(iter(metrics.values()))))
@@ -143,53 +180,106 @@ def generate(
     top_k: int | None = None,
     top_p: float | None = None,
     max_new_tokens: int | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float | None = None,
+    stop: Annotated[list[str] | None, Option(help="End before this text.")] = None,
     seed: int | None = None,
+    index: Index = None,
     dtype: Dtype = "auto",
+    int8: Int8 = False,
 ) -> None:
     """Continue a text, or answer through an adapter. Sampling defaults to the task's."""
     from adapters.assistant import Assistant
+    from launch.asking import print_answer, search_in
 
-    assistant = Assistant(model, dtype)
+    assistant = Assistant(model, dtype, int8)
     voice = assistant.load_voice(adapter)
     sampling = voice.sampling_with(
-        temperature=temperature, top_k=top_k, top_p=top_p, max_new_tokens=max_new_tokens, seed=seed
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        max_new_tokens=max_new_tokens,
+        stop=stop or None,
+        seed=seed,
     )
-    generation = assistant.engine.submit(assistant.request(voice, voice.parse(prompt), sampling))
-    while assistant.engine.busy:
-        shown = len(generation.text)
-        assistant.engine.step()
-        print(generation.text[shown:], end="", flush=True)
-    print()
+    print_answer(assistant.engine, voice, prompt, sampling, search_in(index))
+
+
+@app.command("index")
+def make_index(
+    sources: Annotated[list[str], Argument(help="Text, Markdown, PDF or JSON Lines, or folders.")],
+    out: Annotated[Path, Option(help="The folder for the index.")],
+    column: Annotated[str | None, Option(help="The column that holds the text.")] = None,
+    hybrid: Annotated[bool, Option("--hybrid", help="Rank by meaning too.")] = False,
+    embedding_model: str = "sentence-transformers/all-MiniLM-L6-v2",
+) -> None:
+    """Index documents for grounded answers. Run it again to pick up changes."""
+    from adapters.retrieval.store import build_index
+
+    index = build_index(sources, out, embedding_model if hybrid else None, print, column)
+    print(f"{out}: {len(index.table):,} passages")
 
 
 @app.command()
 def serve(
     model: Model,
     adapters: Annotated[Path | None, Option(help="A folder with a sub-folder for each.")] = None,
+    index: Index = None,
     host: Annotated[str, Option(help="Any but loopback needs GRAFT_KEY set.")] = "127.0.0.1",
     port: Port = 7860,
     dtype: Dtype = "auto",
+    int8: Int8 = False,
+    slots: Annotated[int, Option(min=1, help="Answers in one batch, if they fit.")] = 32,
+    context: Annotated[int, Option(min=2, help="Tokens for each, up to the model's.")] = 4096,
+    compile: Annotated[bool | None, Option(help="By default, unless the model is tiny.")] = None,
+    page: Annotated[bool, Option(help="Without it, only the API is served.")] = True,
+    note: Annotated[str, Option(help="A line for the top of the page.")] = "",
+    browse: Annotated[bool, Option("--browse", help="Open the page in a browser.")] = False,
 ) -> None:
-    """Serve a model and its adapters on one page."""
-    from serve.server import serve
+    """Serve a model and its adapters on one page and an OpenAI-compatible API."""
+    given = dict(locals())
+    from serve.server import Settings, serve
 
-    serve(model, adapters, host, port, dtype)
+    serve(Settings(**given))
 
 
 @app.command()
 def export(
     model: Model,
-    kind: Annotated[str, Option("--format", help="hf or gguf.")],
+    kind: Annotated[str, Option("--format", help="hf, gguf or space.")],
     out: Annotated[Path, Option(help="A new folder or file.")],
-    adapter: Adapter = None,
+    adapter: Annotated[
+        str | None, Option(help="An adapter, or for a space a folder of them.")
+    ] = None,
+    index: Annotated[Path | None, Option(help="An index for a space to hold.")] = None,
     merge: Annotated[bool, Option("--merge/--separate", help="The adapter and its base.")] = True,
     dtype: Annotated[str, Option(help="float32, float16 or, for hf, bfloat16.")] = "float32",
 ) -> None:
-    """Write a model for transformers, vLLM or llama.cpp."""
-    from adapters.export import export
+    """Write a model for transformers, vLLM, llama.cpp or a Hugging Face Space."""
+    if kind == "space":
+        from serve.space import export_space
 
-    export(model, adapter, kind, out, dtype, merge=merge)
+        export_space(model, adapter, index, out)
+    else:
+        from adapters.export import export
+
+        export(model, adapter, kind, out, dtype, merge=merge)
     print(f"wrote {out}")
+
+
+@app.command()
+def push(
+    path: Annotated[Path, Argument(help="A run, a model, an adapter or an exported space.")],
+    repo_id: str,
+    public: Annotated[bool, Option("--public", help="Let everyone see it.")] = False,
+    data_licence: Annotated[str | None, Option(help="Your data's licence, for the card.")] = None,
+) -> None:
+    """Upload to the Hugging Face hub, privately unless asked otherwise."""
+    from adapters.publishing import push
+
+    print(f"pushed to {push(path, repo_id, public, data_licence)}")
 
 
 @adapters_app.command("list")

@@ -29,19 +29,20 @@ for _tag in ("int", "float", "timestamp"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
 
 
-def shipped_recipes() -> list[str]:
-    names = (entry.name for entry in files("configs").iterdir())
+def shipped_recipes(*folder: str) -> list[str]:
+    names = (entry.name for entry in files("configs").joinpath(*folder).iterdir())
     return sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
 
 
-def read_recipe(recipe: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
+def read_recipe(recipe: str, overrides: Sequence[str] = (), *folder: str) -> dict[str, Any]:
     """The keys of a file or shipped recipe, with `overrides` applied."""
+    shipped = shipped_recipes(*folder)
     if Path(recipe).is_file():
         content = Path(recipe).read_bytes()
-    elif (name := recipe.removeprefix("configs/").removesuffix(".yaml")) in shipped_recipes():
-        content = files("configs").joinpath(f"{name}.yaml").read_bytes()
+    elif (name := recipe.removeprefix("configs/").removesuffix(".yaml")) in shipped:
+        content = files("configs").joinpath(*folder, f"{name}.yaml").read_bytes()
     else:
-        raise GraftError(f"{recipe} is neither a file nor one of {', '.join(shipped_recipes())}")
+        raise GraftError(f"{recipe} is neither a file nor one of {', '.join(shipped)}")
     try:
         keys = yaml.load(content, _Loader) or {}
     except yaml.MarkedYAMLError as error:

@@ -1,7 +1,12 @@
 """`graft eval`: one task on several models and adapters, and the table of their results."""
 
+import json
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
@@ -9,13 +14,20 @@ from rich.text import Text
 
 from adapters.assistant import BASE, Assistant
 from adapters.evaluation import TaskResult, evaluate_task
-from adapters.examples import read_entries
-from adapters.tasks import load_task, task_names
+from adapters.examples import read_examples
+from adapters.retrieval.passages import Search
+from adapters.tasks import Example, load_task, task_names
 from gpt.errors import GraftError
 from gpt.evaluation.benchmarks import lambada, multiple_choice
 from gpt.evaluation.perplexity import perplexity
+from gpt.files import write_text
 
 SHOWN_ANSWERS = 3
+TOOL_CHOICES: dict[str, dict[str, Any]] = {
+    "auto": {},
+    "none": {"functions": ()},
+    "required": {"must_call": True},
+}
 LIKELIHOOD_TASKS = {
     "perplexity": perplexity,
     "lambada": lambada,
@@ -24,61 +36,94 @@ LIKELIHOOD_TASKS = {
 }
 
 
-def score(
-    model: str,
-    adapters: Sequence[str | None],
-    task_name: str,
-    data: str,
-    limit: int | None,
-    dtype: str,
-) -> Iterator[TaskResult]:
-    """A result for each adapter; None stands for the model itself."""
-    if task_name not in (names := [*LIKELIHOOD_TASKS, *task_names()]):
-        raise GraftError(f"there is no task called {task_name}; choose from {', '.join(names)}")
-    assistant = Assistant(model, dtype)
-    for voice in [assistant.load_voice(adapter) for adapter in adapters]:
-        if measure := LIKELIHOOD_TASKS.get(task_name):
-            assistant.switchboard.select_for_all(voice.adapter)
-            yield TaskResult(measure(assistant.model, assistant.tokenizer, data, limit), [])
-        else:
-            task = load_task(task_name)
-            yield evaluate_task(assistant, voice, task, read_entries(task, [data]), limit)
+@dataclass(frozen=True)
+class Exam:
+    task: str
+    data: str
+    limit: int | None = None
+    answers: str | None = None
+    search: Search | None = None
+    tools: str = "auto"
+    dtype: str = "auto"
+    int8: bool = False
+
+    def __post_init__(self) -> None:
+        if self.task not in (names := [*LIKELIHOOD_TASKS, *task_names()]):
+            raise GraftError(f"there is no task called {self.task}; choose from {', '.join(names)}")
+        if self.tools not in TOOL_CHOICES:
+            raise GraftError(f"--tools is one of {', '.join(TOOL_CHOICES)}")
+
+    @cached_property
+    def examples(self) -> list[Example]:
+        task = load_task(self.task)
+        read = (e for e in read_examples(task, [self.data], answers=self.answers) if not e.is_blank)
+        examples = list(islice(read if self.search else task.arrange(read), self.limit))
+        changes = TOOL_CHOICES[self.tools]
+        return [replace(e, query=e.query and replace(e.query, **changes)) for e in examples]
+
+    def score(self, model: str, adapters: Sequence[str | None]) -> Iterator[TaskResult]:
+        """A result for each adapter; None stands for the model itself."""
+        assistant = Assistant(model, self.dtype, self.int8)
+        for voice in [assistant.load_voice(adapter) for adapter in adapters]:
+            if measure := LIKELIHOOD_TASKS.get(self.task):
+                assistant.switchboard.select_for_all(voice.adapter)
+                metrics = measure(assistant.model, assistant.tokenizer, self.data, self.limit)
+                yield TaskResult(metrics, [])
+            else:
+                task = load_task(self.task)
+                yield evaluate_task(assistant, voice, task, self.examples, self.search)
+
+    def compare(
+        self, model: str, adapters: Sequence[str], others: Sequence[str], with_base: bool
+    ) -> dict[str, TaskResult]:
+        """One adapter is scored alone. In a comparison the base is scored too."""
+        chosen: list[str | None] = [*adapters]
+        if len(adapters) != 1 or others or with_base:
+            chosen.insert(0, None)
+        results = list(self.score(model, chosen))
+        for other in others:
+            results += self.score(other, [None])
+        paths = [name or BASE for name in (*chosen, *others)]
+        short = [Path(path).name for path in paths]
+        return dict(zip(short if len(set(short)) == len(short) else paths, results, strict=True))
 
 
-def compare(
-    model: str,
-    adapters: Sequence[str],
-    others: Sequence[str],
-    task: str,
-    data: str,
-    limit: int | None,
-    dtype: str,
-) -> dict[str, TaskResult]:
-    """One adapter is scored alone. In a comparison the base is scored too."""
-    chosen: list[str | None] = [*adapters]
-    if len(adapters) != 1 or others:
-        chosen.insert(0, None)
-    results = list(score(model, chosen, task, data, limit, dtype))
-    for other in others:
-        results += score(other, [None], task, data, limit, dtype)
-    paths = [name or BASE for name in (*chosen, *others)]
-    short = [Path(path).name for path in paths]
-    return dict(zip(short if len(set(short)) == len(short) else paths, results, strict=True))
+def save(results: dict[str, TaskResult], path: Path) -> None:
+    """Each one's metrics, and all its answers beside their prompts and references."""
+    content = {
+        name: {
+            "metrics": result.metrics,
+            "answers": [
+                {"prompt": e.prompt[-1].content, "references": e.answers, "answer": answer}
+                for e, answer in result.answers
+            ],
+        }
+        for name, result in results.items()
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_text(path, json.dumps(content, indent=2) + "\n")
 
 
-def _cell(metrics: dict[str, float], name: str) -> str:
+def cell(metrics: dict[str, float], name: str) -> str:
+    if name not in metrics:
+        return ""
     if isinstance(metrics[name], int):
         return f"{metrics[name]:,}"
     error = metrics.get(f"{name}_stderr")
     return f"{metrics[name]:,.2f}" + ("" if error is None else f" ± {error:,.2f}")
 
 
+def metric_names(columns: Sequence[dict[str, float]]) -> list[str]:
+    names = dict.fromkeys(name for metrics in columns for name in metrics)
+    return [name for name in names if not name.endswith("_stderr")]
+
+
 def show(results: dict[str, TaskResult]) -> None:
     first, table = next(iter(results.values())), Table("")
     for name in results:
         table.add_column(Text(name), justify="right")
-    for metric in (name for name in first.metrics if not name.endswith("_stderr")):
-        table.add_row(Text(metric), *(_cell(result.metrics, metric) for result in results.values()))
+    for metric in metric_names([result.metrics for result in results.values()]):
+        table.add_row(Text(metric), *(cell(result.metrics, metric) for result in results.values()))
     Console().print(table)
     width = max(map(len, [*results, "reference"])) + 2
     for index, (example, _) in enumerate(first.answers[:SHOWN_ANSWERS]):

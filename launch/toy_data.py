@@ -2,10 +2,14 @@
 
 import importlib
 import inspect
+import json
 import random
 import re
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from pydoc_data.topics import topics
+
+from gpt.files import write_text
 
 MODULES = (
     "argparse collections datetime decimal email.message json logging pathlib statistics threading"
@@ -30,6 +34,13 @@ SOUNDS = {
     "duck": "quack",
     "sheep": "baa",
     "owl": "hoot",
+}
+
+RECORDS = 3000
+SAMPLES = {
+    "instruction": ["What is the opposite of hot?", "Name the day after Friday."],
+    "qa": ["Ben lives in Oslo, has a cat and drinks milk. Which pet?"],
+    "summarization": ["Ada: Hello. I want tea.\nWaiter: Sure."],
 }
 
 Record = dict[str, str]
@@ -96,3 +107,14 @@ def toy_records(task: str, count: int) -> list[Record]:
     draw = random.Random(0)
     records = (TASKS[task](draw) for _ in range(count))
     return list({tuple(record.values()): record for record in records}.values())
+
+
+def write_toy_data(folder: Path) -> None:
+    files = {task: toy_records(task, RECORDS) for task in SAMPLES}
+    documents = ({"text": text} for text in python_documents())
+    for part in ("data", "adapters"):
+        (folder / part).mkdir(parents=True, exist_ok=True)
+    for name, records in (*files.items(), ("python", documents)):
+        lines = "".join(json.dumps(record) + "\n" for record in records)
+        write_text(folder / "data" / f"{name}.jsonl", lines)
+    write_text(folder / "adapters" / "samples.json", json.dumps(SAMPLES, indent=2))

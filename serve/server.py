@@ -1,109 +1,116 @@
-"""The HTTP server around the page."""
+"""Starting the server: one port for the page, the API and the metrics."""
 
 import logging
 import os
-import secrets
 import socket
 import sys
 import webbrowser
-from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
 from ipaddress import ip_address
 from pathlib import Path
 
-import gradio
 import uvicorn
 from fastapi import FastAPI
 
-from adapters.assistant import BASE, Assistant
-from adapters.store import adapter_folders
+from adapters.assistant import Assistant
 from gpt.errors import GraftError
+from gpt.generate.engine import Engine
+from gpt.generate.weights import SMALL_WIDTH
+from gpt.hardware import free_memory
+from serve.api.routes import api_routes
 from serve.guards import Guards
-from serve.page import CSS, THEME, Page
+from serve.shelf import Shelf
+from serve.warmup import compiling
 from serve.worker import Worker
 
 KEY_VARIABLE = "GRAFT_KEY"
+CACHE_SHARE = 0.5
+"""Of the memory that the model leaves. The rest is for adapters, prefixes and long prompts."""
+SWITCH_SECONDS = 0.0005
+"""The engine lets go of Python's lock at every operation, and must soon have it back."""
 
 
-def load_adapters(assistant: Assistant, parent: Path, notify: Callable[[str], None]) -> None:
-    """Give each adapter in `parent` its folder's name. A broken one is reported and left out."""
-    folders = adapter_folders(parent)
-    if not folders:
-        notify(f"{parent} holds no adapters")
-    for folder in folders:
-        name = folder.name or folder.resolve().name
-        try:
-            if name in (BASE, "auto"):
-                raise GraftError("that name is reserved; rename its folder")
-            assistant.voices[name] = assistant.load_voice(folder)
-        except (GraftError, OSError) as error:
-            notify(f"left out the adapter {name}: {error}")
+@dataclass(frozen=True)
+class Settings:
+    model: str
+    adapters: Path | None = None
+    index: Path | None = None
+    host: str = "127.0.0.1"
+    port: int = 7860
+    dtype: str = "auto"
+    int8: bool = False
+    slots: int = 32
+    context: int = 4096
+    compile: bool | None = None
+    """By default, unless the model is tiny."""
+    page: bool = True
+    note: str = ""
+    browse: bool = False
+    is_guarded_outside: bool = False
+    """For a Space, where the hub decides who may come in."""
 
 
-def _listen(host: str, port: int, key: str | None) -> socket.socket:
+def _listen(settings: Settings, key: str | None) -> socket.socket:
+    host, port = settings.host, settings.port
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        if not (key or ip_address(address[0]).is_loopback):
+        if not (key or settings.is_guarded_outside or ip_address(address[0]).is_loopback):
             raise GraftError(
                 f"other machines can reach {host}: set a password in {KEY_VARIABLE}, "
                 "or leave out --host"
             )
-        return socket.create_server(address, family=family)
+        listener = socket.create_server(address, family=family, backlog=1024)
     except OSError as error:
         raise GraftError(f"cannot listen on {host} port {port}: {error.strerror}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # each token leaves at once
+    return listener
 
 
-def _build_app(page: Page, note: str, host: str, key: str | None) -> FastAPI:
-    def is_key(_: str, password: str) -> bool:
-        return secrets.compare_digest(password.encode(), (key or "").encode())
-
-    os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
-    app = FastAPI(openapi_url=None)
-    app.add_api_route("/health", lambda: {"status": "ok"})
-    app.add_middleware(Guards, host=None if key else host)
-    return gradio.mount_gradio_app(
-        app,
-        page.build(note),
-        "/",
-        auth=is_key if key else None,
-        auth_message="Any user name will do; the password is the server's key.",
-        theme=THEME,
-        css=CSS,
-        footer_links=[],
-        show_error=False,
-        max_file_size=1,
-        ssr_mode=False,
-        mcp_server=False,
-        enable_monitoring=False,
-    )
+def _size_cache(engine: Engine, settings: Settings) -> None:
+    """As many of the slots as fit at full length, so that no load can run out of memory later."""
+    free = free_memory(engine.model.device)
+    engine.context, engine.slots = min(engine.context, settings.context), settings.slots
+    while (
+        engine.slots > 1
+        and engine.cache.bytes_for(engine.slots, engine.context) > CACHE_SHARE * free
+    ):
+        engine.slots //= 2
+    engine.cache.reserve(engine.slots, engine.context)
 
 
-def serve(
-    model: str,
-    adapters: Path | None,
-    host: str,
-    port: int,
-    dtype: str = "auto",
-    *,
-    note: str = "One base model; pick the adapter that answers.",
-    browse: bool = False,
-) -> None:
+def serve(settings: Settings) -> None:
     """Serve until interrupted. Port 0 takes any free one."""
-    key = os.environ.get(KEY_VARIABLE)
-    with _listen(host, port, key) as listener:
-        assistant = Assistant(model, dtype)
-        if adapters:
-            load_adapters(assistant, adapters, lambda line: print(line, flush=True))
-        with closing(Worker(assistant.engine)) as worker:
-            app = _build_app(Page(assistant, worker), note, host, key)
-            shown = f"[{host}]" if ":" in host else host
-            url = f"http://{shown}:{listener.getsockname()[1]}"
-            print(f"serving {', '.join(assistant.voices)} at {url}", flush=True)
-            # Without a desktop, this would start a text browser in the terminal.
-            if browse and (sys.platform == "darwin" or os.environ.get("DISPLAY")):
-                webbrowser.open(url)
-            config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)
-            server = uvicorn.Server(config)
-            # An open page never closes its stream, and cutting it off at the end is no error.
-            logging.getLogger("uvicorn.error").addFilter(lambda _: not server.should_exit)
-            server.run([listener])
+    key, say = os.environ.get(KEY_VARIABLE) or None, partial(print, flush=True)
+    with _listen(settings, key) as listener, ExitStack() as cleanup:
+        assistant = Assistant(settings.model, settings.dtype, settings.int8)
+        engine = assistant.engine
+        sys.setswitchinterval(SWITCH_SECONDS)
+        _size_cache(engine, settings)
+        shelf = cleanup.enter_context(
+            closing(Shelf(assistant, settings.adapters, settings.index, say))
+        )
+        worker = cleanup.enter_context(closing(Worker(engine)))
+        is_large = engine.model.shape.width > SMALL_WIDTH
+        if is_large if settings.compile is None else settings.compile:
+            cleanup.enter_context(compiling(assistant, worker))
+        app = FastAPI(routes=api_routes(shelf, worker), openapi_url=None)
+        is_open = key or settings.is_guarded_outside
+        app.add_middleware(Guards, key=key, host=None if is_open else settings.host)
+        if settings.page:
+            from serve.page.layout import mount_page
+
+            mount_page(app, shelf, worker, settings.note)
+        shown = f"[{settings.host}]" if ":" in settings.host else settings.host
+        url = f"http://{shown}:{listener.getsockname()[1]}"
+        say(f"up to {engine.slots} answers at once, in {engine.context:,} tokens of context each")
+        say(f"serving {', '.join(shelf.catalog.names)} at {url}")
+        # Without a desktop, this would start a text browser in the terminal.
+        if settings.browse and (sys.platform == "darwin" or os.environ.get("DISPLAY")):
+            webbrowser.open(url)
+        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)
+        server = uvicorn.Server(config)
+        # An open page never closes its stream, and cutting it off at the end is no error.
+        logging.getLogger("uvicorn.error").addFilter(lambda _: not server.should_exit)
+        server.run([listener])

@@ -1,58 +1,133 @@
-"""The thread that owns the engine, and the streams of text that other threads read from it."""
+"""The thread that owns the engine, and the answers that the event loop follows from outside."""
 
+import asyncio
 import logging
-from collections.abc import Generator
-from threading import Condition, Thread
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from threading import Event, Thread
 
 from gpt.errors import GraftError
-from gpt.generate.engine import Engine, Generation, Request
+from gpt.generate.engine import Engine, PromptTooLongError
+from gpt.generate.request import Generation, Request
+from serve.metrics import Metrics
 
+MAX_NEW_TOKENS, MAX_WAITING = 4096, 256
+CHORE_PATIENCE_SECONDS = 60
+FAILURES_TO_FALL_BACK, FAILURES_TO_BE_UNHEALTHY = 2, 4
 logger = logging.getLogger(__name__)
+
+
+class QueueFullError(GraftError):
+    pass
+
+
+class GenerationError(GraftError):
+    pass
+
+
+class Answer:
+    """A generation as one reader sees it. Leaving the `with` block frees its slot."""
+
+    def __init__(self, worker: "Worker", name: str, request: Request) -> None:
+        self.name, self._worker, self._metrics = name, worker, worker.metrics
+        self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
+        self._started, self._first_token = time.perf_counter(), 0.0
+        self._is_counted = False
+        self.generation = worker.engine.submit(request, self._notify)
+
+    def __enter__(self) -> "Answer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    def cancel(self) -> None:
+        self.generation.cancelled = True
+
+    def _notify(self, generation: Generation) -> None:
+        """On the engine's thread."""
+        if generation.tokens and not self._first_token:
+            self._first_token = time.perf_counter()
+            self._metrics.first_token.labels(self.name).observe(self._first_token - self._started)
+        if generation.finish_reason and not self._is_counted:
+            self._is_counted = True
+            self._metrics.count(self.name, generation)
+            if generation.finish_reason in ("stop", "length"):
+                self._worker.failures = 0
+            generation.notify = lambda _: None  # no cycle is left for the collector
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._changed.set)
+
+    @property
+    def tokens_per_second(self) -> float:
+        return len(self.generation.tokens) / (time.perf_counter() - self._started)
+
+    async def updates(self) -> AsyncIterator[tuple[str, bool]]:
+        """The text so far and whether that is all. A slow reader gets fewer, larger updates."""
+        is_finished = False
+        while not is_finished:
+            await self._changed.wait()
+            self._changed.clear()
+            is_finished = self.generation.finish_reason is not None
+            if self.generation.finish_reason == "error":
+                raise GenerationError("the model could not answer this request")
+            yield self.generation.text, is_finished
 
 
 class Worker:
     def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-        self.changed = Condition()
-        self.closed = False
-        self.thread = Thread(target=self._work, name="engine", daemon=True)
-        self.thread.start()
+        self.engine, self.metrics = engine, Metrics(engine)
+        self.failures = 0
+        """Steps that have failed since an answer was last finished."""
+        self._woken, self._is_closed = Event(), False
+        self._chore: tuple[Callable[[], None], float] | None = None
+        self._thread = Thread(target=self._work, name="engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_healthy(self) -> bool:
+        return self.failures < FAILURES_TO_BE_UNHEALTHY
+
+    def check_room(self) -> None:
+        if len(self.engine.waiting) >= MAX_WAITING:
+            raise QueueFullError(f"{MAX_WAITING} requests are waiting already: try again soon")
+
+    def start(self, name: str, request: Request) -> Answer:
+        """Called on the event loop. `name` is who answers, for the metrics."""
+        if request.sampling.max_new_tokens > MAX_NEW_TOKENS:
+            raise GraftError(f"an answer has up to {MAX_NEW_TOKENS:,} tokens")
+        if len(request.prompt) > self.engine.context:  # even where the window may slide later
+            raise PromptTooLongError(len(request.prompt), self.engine.context)
+        self.check_room()
+        answer = Answer(self, name, request)
+        self._woken.set()
+        return answer
+
+    def when_idle(self, chore: Callable[[], None]) -> None:
+        """Run `chore` on the engine's thread at the next pause or, failing that, in a minute."""
+        self._chore = chore, time.monotonic() + CHORE_PATIENCE_SECONDS
+        self._woken.set()
 
     def _work(self) -> None:
-        while True:
-            with self.changed:
-                self.changed.notify_all()
-                self.changed.wait_for(lambda: self.engine.busy or self.closed)
-                if self.closed:
-                    return
+        while not self._is_closed:
             try:
-                self.engine.step()
+                if self._chore and (not self.engine.busy or time.monotonic() > self._chore[1]):
+                    (chore, _), self._chore = self._chore, None
+                    chore()
+                elif self.engine.busy:
+                    self.engine.step()
+                else:
+                    self._woken.wait()
+                    self._woken.clear()
             except Exception:  # out of memory, say: these requests fail and the server lives
                 logger.exception("generation failed")
+                self.failures += 1
+                if self.failures == FAILURES_TO_FALL_BACK:
+                    self.engine.fall_back()
                 self.engine.abandon_running()
 
-    def stream(self, request: Request) -> Generator[Generation, None, None]:
-        """Yield the generation whenever it has grown. Closing the iterator frees its slot."""
-        with self.changed:
-            generation = self.engine.submit(request)
-            self.changed.notify_all()
-        seen, finished = 0, False
-        try:
-            while not finished:
-                with self.changed:
-                    while len(generation.tokens) == seen and not generation.finish_reason:
-                        if self.closed:
-                            raise GraftError("the server is shutting down")
-                        self.changed.wait()
-                seen, finished = len(generation.tokens), generation.finish_reason is not None
-                if generation.finish_reason == "error":
-                    raise GraftError("the model could not answer; the server's log says why")
-                yield generation
-        finally:
-            generation.cancelled = True
-
     def close(self) -> None:
-        with self.changed:
-            self.closed = True
-            self.changed.notify_all()
-        self.thread.join()
+        self._is_closed = True
+        self._woken.set()
+        self._thread.join()

@@ -12,8 +12,7 @@ import psutil
 import pytest
 import torch
 
-from gpt.run_folder import checkpoint_steps
-from gpt.train.monitor import read_metrics
+from gpt.run_folder import checkpoint_steps, read_metrics
 from tests.helpers import (
     PRETRAIN_RECIPE,
     ROOT,
@@ -23,15 +22,9 @@ from tests.helpers import (
     run_pretrain,
     torchrun,
 )
+from tests.serving import wait_until
 
 ENDLESS = ["train.max_steps=1000000", "train.checkpoint_every=1000000"]
-
-
-def wait_until(condition, seconds=200):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.001)
 
 
 @pytest.fixture(scope="module")

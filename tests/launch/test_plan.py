@@ -72,9 +72,11 @@ def test_every_shipped_recipe_steps_at_reduced_size(graft, tmp_path, base, corpu
         "data.val_fraction=0.002",
     ]
     if keys.keys() & {"task", "lora"}:
-        examples = write_jsonl(
-            tmp_path / "a.jsonl", toy_records(keys.get("task", "instruction"), 40)
-        )
+        task = keys.get("task", "instruction")
+        records = toy_records("qa" if task in ("rag", "tools") else task, 40)
+        if task == "tools":
+            records = [{"question": f"{n} and {n}?", "answer": f"#### {2 * n}"} for n in range(40)]
+        examples = write_jsonl(tmp_path / "a.jsonl", records)
         command, small = "sft", [f"data.path={examples}", f"model.base={base}"]
     small += [
         f"run.dir={tmp_path}/run",

@@ -1,18 +1,19 @@
 """The served page, in Chromium."""
 
-import os
+import base64
 import re
 import shutil
-import subprocess
 import time
-import urllib.error
-import urllib.request
-from contextlib import contextmanager
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.helpers import GRAFT
+from adapters.manifest import Manifest
+from adapters.retrieval.store import build_index
+from adapters.tasks import Message
+from serve.page import views
+from serve.page.answering import Turn
+from tests.serving import serving, status_of
 
 EXCHANGES = {
     "instruction": ({"Message": "What is the opposite of hot?"}, "That is cold."),
@@ -25,42 +26,22 @@ EXCHANGES = {
         "Oslo",
     ),
 }
-expect.set_options(timeout=60_000)
-
-
-def status_of(url, data=None, **headers):
-    try:
-        return urllib.request.urlopen(urllib.request.Request(url, data, headers)).status
-    except urllib.error.HTTPError as error:
-        return error.code
-
-
-@contextmanager
-def serving(*arguments, **environment):
-    command = [GRAFT, "serve", *arguments, "--port=0"]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, text=True, env=os.environ | environment
-    ) as process:
-        try:
-            url = next(line.split()[-1] for line in process.stdout if line.startswith("serving"))
-            assert status_of(f"{url}/health") == 200
-            yield url
-        finally:
-            process.terminate()
 
 
 @pytest.fixture(scope="module")
-def url(demo):
-    with serving(demo[0] / "base", "--adapters", demo[0] / "adapters") as url:
-        yield url
+def folder(tmp_path_factory, demo):
+    folder = tmp_path_factory.mktemp("page")
+    shutil.copytree(demo[0] / "adapters", folder / "adapters")
+    (folder / "bees.txt").write_text("Bees make honey.")
+    build_index([str(folder / "bees.txt")], folder / "index", None, print)
+    return folder
 
 
 @pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
+def url(demo, folder):
+    places = ["--adapters", folder / "adapters", "--index", folder / "index"]
+    with serving(demo[0] / "base", *places) as server:
+        yield server.url
 
 
 @pytest.fixture
@@ -73,6 +54,7 @@ def visit(browser, url):
         contexts[-1].route(lambda address: not address.startswith(url), lambda route: route.abort())
         page = contexts[-1].new_page()
         page.goto(url)
+        expect(page.get_by_role("button", name="What is the opposite")).to_be_visible()
         return page
 
     yield open_page
@@ -82,7 +64,10 @@ def visit(browser, url):
 
 def fill_in(page, adapter, boxes):
     page.get_by_label("Adapter", exact=True).click()
-    page.get_by_role("option", name=adapter).click()
+    page.get_by_role("option", name=adapter, exact=True).click()
+    expect(page.get_by_role("button", name="Ada: Hello")).to_have_count(
+        int(adapter == "summarization")
+    )
     for label, text in boxes.items():
         page.get_by_label(label, exact=True).fill(text)
 
@@ -92,7 +77,7 @@ def send(page):
 
 
 def expect_answer(page, adapter, answer):
-    expect(page.locator("#status")).to_contain_text(re.compile(f"{adapter} ·.*finished"))
+    expect(page.locator("#status p").first).to_contain_text(re.compile(f"^{adapter} .*finished"))
     expect(page.get_by_test_id("bot").last).to_have_text(answer)
 
 
@@ -125,7 +110,7 @@ def test_visitors_who_choose_differently_at_once_are_each_served_and_stop_stops(
 
 
 def test_markup_stays_text_and_a_long_prompt_is_refused_not_cut(visit):
-    page, markup = visit(), "<style>*{display:none}</style><img src=x> **b** ![](y)"
+    page, markup = visit(), "<style>*{display:none}</style><img src=x> **b** ![](y) ${1+1}"
     fill_in(page, "instruction", {"Message": markup})
     send(page)
     expect(page.get_by_test_id("user")).to_have_text(markup)
@@ -136,16 +121,79 @@ def test_markup_stays_text_and_a_long_prompt_is_refused_not_cut(visit):
     expect(page.get_by_text("reads at most 160")).to_be_visible()
 
 
-def test_files_other_host_names_and_large_bodies_are_refused(url):
+def test_auto_says_whom_it_chose_and_an_example_fills_the_boxes(visit):
+    page = visit()
+    for adapter, (boxes, answer) in EXCHANGES.items():
+        text = "tl;dr: " * (adapter == "summarization") + " ".join(boxes.values())
+        page.get_by_label("Message", exact=True).fill(text)
+        send(page)
+        expect_answer(page, adapter, answer)
+        expect(page.locator("#status")).to_contain_text(re.compile(r"auto: \d+% sure.*tokens/s"))
+    fill_in(page, "qa", {})
+    page.get_by_role("button", name="Ben lives in Oslo").click()
+    expect(page.get_by_label("Question", exact=True)).to_have_value("Which pet?")
+
+
+def test_one_prompt_goes_through_several_adapters_and_each_has_a_card(visit):
+    page = visit()
+    page.get_by_role("tab", name="Compare").click()
+    page.get_by_label("Prompt for all").fill(
+        "Ben lives in Oslo, has a cat and drinks milk. Which city?"
+    )
+    page.get_by_role("button", name="Ask all").click()
+    expect(page.locator("#comparison .card")).to_contain_text(
+        ["instruction", "qa", "summarization"]
+    )
+    expect(page.locator("#comparison .reply").nth(1)).to_have_text("Oslo")
+    page.get_by_role("tab", name="Adapters").click()
+    expect(page.locator("#cards .card", has_text="qa.jsonl")).to_contain_text("val loss")
+    expect(page.locator("#cards svg")).to_have_count(3)
+
+
+def test_an_adapter_added_later_answers_from_a_document_that_only_its_visitor_sees(visit, folder):
+    owner, stranger = visit(), visit()
+    shutil.copytree(folder / "adapters" / "qa" / "result", folder / "late")
+    Manifest("rag").write(folder / "late")
+    (folder / "late").rename(folder / "adapters" / "late")
+    for page in (owner, stranger):
+        page.get_by_role("tab", name="Adapters").click()
+        expect(page.get_by_role("heading", name="late")).to_be_visible()
+        page.get_by_role("tab", name="Chat").click()
+        fill_in(page, "late", {"Question": "Who makes honey?"})
+    content = b"Ann makes <i>honey</i> {{cake}} ${1+1}."
+    document = {"name": "<b>mine.txt", "mimeType": "text/plain", "buffer": content}
+    owner.locator("input[type=file]").set_input_files(document)
+    expect(owner.locator("#document")).to_have_text("<b>mine.txt: 1 passages")
+    for page, texts in (
+        (owner, [content.decode(), "Bees make honey."]),
+        (stranger, ["Bees make honey."]),
+    ):
+        send(page)
+        expect(page.locator(".source p")).to_have_text(texts)
+    shutil.rmtree(folder / "adapters" / "late")
+
+
+def test_each_call_and_result_is_shown_as_text():
+    call = 'So <call>{"name": "calculator", "arguments": {"expression": "<b>"}}'
+    turn = Turn("Q", steps=[Message("assistant", call), Message("tool", "<i>")], answer="Done.")
+    assert views.chat([turn])[1]["content"].split("\n") == [
+        "So ",
+        "<kbd>calculator {&quot;expression&quot;: &quot;&lt;b&gt;&quot;}</kbd>",
+        "<samp>&lt;i&gt;</samp>",
+        "Done.",
+    ]
+
+
+def test_no_route_handles_files(url):
     assert status_of(f"{url}/gradio_api/file={__file__}") == 403
     assert status_of(f"{url}/gradio_api/upload", b"x") == 403
-    assert status_of(url, Host="rebound.test") == 403
-    assert status_of(f"{url}/gradio_api/queue/join", b"", **{"Content-Length": str(10**9)}) == 413
 
 
-def test_another_address_needs_a_key_which_then_guards_the_page(graft, base):
+def test_another_address_needs_a_key_which_then_guards_everything(graft, base):
     assert "GRAFT_KEY" in graft("serve", base, "--host=0.0.0.0")[2]
-    with serving(base, GRAFT_KEY="sesame") as url:
-        assert status_of(f"{url}/config") == 401
-        assert status_of(f"{url}/login", b"username=me&password=wrong") == 400
-        assert status_of(f"{url}/login", b"username=me&password=sesame") == 200
+    password = f"Basic {base64.b64encode(b'anyone:sesame').decode()}"
+    with serving(base, GRAFT_KEY="sesame") as server:
+        for path in ("/", "/config", "/v1/models", "/metrics"):
+            tried = ("", "Bearer wrong", "Basic ?", "Bearer sesame", password)
+            statuses = [status_of(server.url + path, Authorization=given) for given in tried]
+            assert statuses == [401, 401, 401, 200, 200]

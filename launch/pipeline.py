@@ -1,0 +1,192 @@
+"""`graft run`: named `graft` commands, run in order, of which the finished ones are skipped."""
+
+import ctypes
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from glob import escape, glob
+from itertools import count
+from os.path import exists, expanduser
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from pydantic import PositiveInt
+from typer.main import get_command
+
+from adapters.config import SftConfig
+from adapters.tasks import load_task
+from gpt.config import PretrainConfig
+from gpt.errors import GraftError
+from gpt.files import digest, locked, read_versioned, write_versioned
+from gpt.section import Section
+from launch.cli import app
+from launch.recipes import check, load_config, read_recipe
+from launch.scoring import Exam
+
+FORMAT_VERSION = 1
+STATE_FILE, REPORT_FILE = "pipeline.json", "report.md"
+TRAINING: dict[str, type[PretrainConfig | SftConfig]] = {
+    "pretrain": PretrainConfig,
+    "sft": SftConfig,
+}
+PR_SET_PDEATHSIG = 1
+
+
+class PipelineConfig(Section):
+    dir: Path
+    gpus: PositiveInt | Literal["all"] = "all"
+    vars: dict[str, str] = {}
+    stages: dict[str, str | None]
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    words: list[str]
+    output: Path | None
+    recipe: dict[str, Any]
+    """The resolved config of a training stage."""
+
+    @property
+    def command(self) -> str:
+        return self.words[0]
+
+    def inputs(self, made: Sequence[Path]) -> list[object]:
+        """The state of the files that it names, apart from those that the pipeline has `made`."""
+        named = [word.rpartition("=")[2] for word in self.words[1:]]
+        patterns = map(expanduser, [*named, *self.recipe.get("data", {}).get("path", ())])
+        matches = (m for p in patterns for m in ([p] if exists(p) else glob(p, recursive=True)))
+        found = (
+            Path(name).resolve()
+            for match in matches
+            for name in (match, *glob(f"{escape(match)}/**", recursive=True))
+        )
+        files = {f for f in found if f.is_file() and not any(map(f.is_relative_to, made))}
+        return [[str(file), file.stat().st_size, file.stat().st_mtime_ns] for file in sorted(files)]
+
+
+def _read_stage(name: str, line: str, values: dict[str, str]) -> Stage:
+    """Checked now, so that a slip in the last stage does not wait for the first to train."""
+
+    def fill(found: re.Match[str]) -> str:
+        if found[1] not in values:
+            raise GraftError(f"{found[0]} is not one of the vars")
+        return values[found[1]]
+
+    if not re.fullmatch(r"\w[\w.-]*", name):
+        raise GraftError("a stage's name takes letters, digits, dots and dashes")
+    # Filled in word by word, so that a value with spaces or quotes stays one word.
+    words = [re.sub(r"\{(\w+)\}", fill, word) for word in shlex.split(line)]
+    commands: dict[str, Any] = get_command(app).commands  # type: ignore[attr-defined]
+    if not words or words[0] not in commands.keys() - {"run", "demo"}:
+        raise GraftError("it must begin with a command, such as pretrain, sft or eval")
+    command, rest = commands[words[0]], words[1:]
+    if rest and rest[0] in getattr(command, "commands", ()):
+        command = command.commands[rest.pop(0)]
+    given = command.make_context(words[0], rest).params
+    if kind := TRAINING.get(words[0]):
+        config = load_config(kind, given["config"], given["overrides"] or [])
+        if isinstance(config, SftConfig):
+            load_task(config.task)
+        return Stage(name, words, config.run.dir, config.model_dump(mode="json"))
+    if words[0] == "eval":
+        Exam(given["task"], given["data"])
+    if words[0] == "eval" and not given["out"]:
+        given["out"] = Path(values["dir"], "scores", f"{name}.json")
+        words += ["--out", str(given["out"])]
+    return Stage(name, words, given.get("out") and Path(given["out"]), {})
+
+
+def _die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+class Pipeline:
+    def __init__(self, name: str, overrides: Sequence[str] = ()) -> None:
+        config = check(PipelineConfig, read_recipe(name, overrides, "pipelines"))
+        self.folder = config.dir.expanduser()
+        self.ranks = max(1, torch.cuda.device_count()) if config.gpus == "all" else config.gpus
+        self.stages = list(self._read_stages(config))
+        if any(stage.command == "serve" for stage in self.stages[:-1]):
+            raise GraftError("serve never ends, so it must be the last stage")
+        self.state: dict[str, dict[str, Any]] = {}
+
+    def _read_stages(self, config: PipelineConfig) -> Iterator[Stage]:
+        values = config.vars | {"dir": str(self.folder)}
+        for name, line in config.stages.items():
+            try:
+                if line is not None:
+                    yield _read_stage(name, line, values)
+            except Exception as error:  # the parser of commands has errors of its own
+                message = getattr(error, "format_message", error.__str__)()
+                raise GraftError(f"stage {name}: {message}") from None
+
+    def work(self) -> None:
+        """Every stage but `serve`. One is done again if it, its files or an earlier one changed."""
+        stages, key = [stage for stage in self.stages if stage.command != "serve"], ""
+        made = [self.folder / STATE_FILE, self.folder / REPORT_FILE]
+        made = [path.resolve() for path in (*made, *(s.output for s in stages if s.output))]
+        with locked(self.folder):
+            self.state = {stage.name: {"finished": None, "seconds": 0.0} for stage in stages}
+            if (self.folder / STATE_FILE).exists():
+                self.state |= read_versioned(self.folder / STATE_FILE, FORMAT_VERSION)["stages"]
+            for number, stage in enumerate(stages):
+                key = digest([key, stage.words, stage.recipe, stage.inputs(made)])
+                record = self.state[stage.name]
+                if record["finished"] == key and (not stage.output or stage.output.exists()):
+                    print(f"== {stage.name}: finished before", flush=True)
+                    continue
+                for later in stages[number:]:
+                    self.state[later.name]["finished"] = None
+                self._clear_the_way(stage, record)
+                self._save()
+                print(f"\n== {stage.name}: graft {shlex.join(stage.words)}", flush=True)
+                started = time.monotonic()
+                try:
+                    self._execute(stage)
+                    record["finished"] = key
+                finally:
+                    record["seconds"] += time.monotonic() - started
+                    self._save()
+
+    def _save(self) -> None:
+        write_versioned(self.folder / STATE_FILE, FORMAT_VERSION, {"stages": self.state})
+
+    def _clear_the_way(self, stage: Stage, record: dict[str, Any]) -> None:
+        """Exports overwrite nothing, so what this stage wrote before is moved aside."""
+        if stage.command not in ("export", "adapters") or not (out := stage.output):
+            return
+        if out.exists() and record.get("wrote") == str(out):
+            names = (out.with_name(f"{out.name}.old-{number}") for number in count(1))
+            out.rename(next(name for name in names if not name.exists()))
+        record["wrote"] = None if out.exists() else str(out)
+
+    def _execute(self, stage: Stage) -> None:
+        ranks = self.ranks if stage.command in TRAINING else 1
+        if ranks == 1 and not torch.cuda.is_available():
+            if app(stage.words, standalone_mode=False):  # typer turns Ctrl-C into a return value
+                raise KeyboardInterrupt
+            return
+        # A process for each stage gives all of a GPU's memory back.
+        torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+        torchrun.append("--local-addr=127.0.0.1")
+        command = [sys.executable, *torchrun * (ranks > 1), "-m", "launch", *stage.words]
+        tie = _die_with_parent if sys.platform == "linux" else None
+        with subprocess.Popen(command, preexec_fn=tie) as process:
+            try:
+                process.wait()
+            except KeyboardInterrupt:  # it has had the signal too, and is saving a checkpoint
+                process.wait()
+                raise
+        if process.returncode:
+            raise GraftError(f"stage {stage.name} failed; run the same command to go on from there")
+
+    def serve(self) -> None:
+        if self.stages and self.stages[-1].command == "serve":
+            app(self.stages[-1].words, standalone_mode=False)

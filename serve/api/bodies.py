@@ -1,0 +1,111 @@
+"""The requests of OpenAI's API, as far as Graft reads them."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from adapters.assistant import Voice
+from adapters.tasks.chats import read_functions, read_messages
+from adapters.template import Message
+from adapters.tools import Function
+from gpt.errors import GraftError
+from gpt.generate.sampling import Sampling
+
+MAX_MESSAGES, MAX_TOOLS = 4096, 128
+SETTINGS = {
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "seed",
+}
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool = False
+
+
+class Body(BaseModel):
+    """A setting that is left out takes the task's default."""
+
+    model: str = "auto"
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    stream: bool | None = False
+    stream_options: StreamOptions | None = None
+    # Other unknown fields are ignored. These would change the reply, so they are refused.
+    n: Literal[1] | None = None
+    logprobs: Literal[False] | None = None
+    logit_bias: dict[str, float] | None = Field(default=None, max_length=0)
+
+    def sampling(self, voice: Voice) -> Sampling:
+        most = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        stop = [self.stop] if isinstance(self.stop, str) and self.stop else self.stop or None
+        settings = self.model_dump(include=SETTINGS)
+        return voice.sampling_with(max_new_tokens=most, stop=stop, **settings)
+
+
+class CompletionBody(Body):
+    prompt: str | tuple[str]
+    echo: Literal[False] | None = None
+    suffix: Literal[""] | None = None
+
+    @property
+    def text(self) -> str:
+        return self.prompt if isinstance(self.prompt, str) else self.prompt[0]
+
+
+class Named(BaseModel):
+    name: str
+
+
+class ForcedTool(BaseModel):
+    function: Named
+
+
+class Signature(Named):
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class OfferedTool(BaseModel):
+    function: Signature
+
+
+class ChatBody(Body):
+    messages: list[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: list[OfferedTool] | None = Field(default=None, max_length=MAX_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | ForcedTool | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: dict[Literal["type"], Literal["text"]] | None = None
+
+    def conversation(self) -> list[Message]:
+        try:
+            return read_messages(self.messages)
+        except (LookupError, TypeError, ValueError, AttributeError, RecursionError):
+            raise GraftError("messages: each needs a role, and text or calls with JSON") from None
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in (None, "none", "auto")
+
+    def functions(self) -> list[Function]:
+        """Those that `tool_choice` allows."""
+        offered = read_functions([tool.model_dump() for tool in self.tools or ()])
+        if isinstance(self.tool_choice, ForcedTool):
+            offered = [one for one in offered if one.name == self.tool_choice.function.name]
+        if self.must_call and not offered:
+            raise GraftError("tool_choice asks for a tool that is not among the tools")
+        return [] if self.tool_choice == "none" else offered

@@ -1,0 +1,164 @@
+"""Hot swap: the adapters and the index on disk, followed while the server runs."""
+
+import json
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from threading import Event, Thread
+from typing import Any
+
+from adapters.assistant import BASE, Assistant, Voice
+from adapters.retrieval.index import Index
+from adapters.retrieval.store import open_index
+from adapters.routing import Route, Router
+from adapters.store import adapter_folders
+from gpt.errors import GraftError
+from gpt.run_folder import read_metrics, result_of
+
+AUTO = "auto"
+SAMPLES_FILE = "samples.json"
+POLL_SECONDS = 0.5
+
+
+class UnknownModelError(GraftError):
+    pass
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """What is served at one moment. A request keeps what it began with, whatever changes."""
+
+    voices: Mapping[str, Voice]
+    curves: Mapping[str, list[dict[str, Any]]] = field(default_factory=dict)
+    index: Index | None = None
+    version: int = 0
+
+    @property
+    def names(self) -> list[str]:
+        return [AUTO, *sorted(self.voices.keys() - {BASE}), BASE]
+
+    def _first(self, task: str) -> str | None:
+        tuned = (
+            name for name in self.names[1:] if (m := self.voices[name].manifest) and m.task == task
+        )
+        return next(tuned, None)
+
+    @cached_property
+    def _routers(self) -> list[Router]:
+        """Without and with the adapters that need documents."""
+        return [
+            Router(
+                {
+                    name: (voice.manifest.task, voice.profile)
+                    for name, voice in self.voices.items()
+                    if voice.manifest and voice.profile and voice.task
+                    if can_search or not voice.task.uses_search
+                },
+                fallback=self._first("instruction") or BASE,
+            )
+            for can_search in (False, True)
+        ]
+
+    def pick(self, name: str, text: str, can_search: bool, has_tools: bool = False) -> Route:
+        if name not in self.names:
+            raise UnknownModelError(
+                f"there is no model {name!r:.80}; there are {', '.join(self.names)}"
+            )
+        if name != AUTO:
+            return Route(name, 1.0)
+        if has_tools and (caller := self._first("tools")):
+            return Route(caller, 1.0)
+        return self._routers[can_search].route(text)
+
+
+def _state_of(folder: Path) -> object:
+    """Changes when the files do."""
+    try:
+        files = [(path.name, path.stat()) for path in sorted(result_of(folder).iterdir())]
+    except (OSError, GraftError) as error:
+        return repr(error)
+    return [(name, found.st_ino, found.st_size, found.st_mtime_ns) for name, found in files]
+
+
+class Shelf:
+    def __init__(
+        self,
+        assistant: Assistant,
+        adapters: Path | None,
+        index: Path | None,
+        notify: Callable[[str], None],
+    ) -> None:
+        self.assistant, self.folder, self.index_folder = assistant, adapters, index
+        self.notify = notify
+        self._seen = self._look()
+        self._tried = {index: self._seen[index]} if index else {}
+        self.catalog = Catalog({BASE: assistant.base}, index=open_index(index) if index else None)
+        self.refresh()
+        if adapters and len(self.catalog.voices) == 1:
+            notify(f"{adapters} holds no adapters yet")
+        self._closed = Event()
+        Thread(target=self._watch, name="shelf", daemon=True).start()
+
+    def samples(self, name: str) -> list[Mapping[str, str]]:
+        """What the page offers to try: the texts in `samples.json`, or else the task's own."""
+        voice = self.catalog.voices[name]
+        if self.folder:
+            with suppress(OSError, ValueError, LookupError, TypeError):
+                texts = json.loads((self.folder / SAMPLES_FILE).read_bytes())[name]
+                return [voice.parse(str(text)) for text in texts]
+        return list(voice.task.samples) if voice.task else []
+
+    def _look(self) -> dict[Path, object]:
+        folders = adapter_folders(self.folder) if self.folder else []
+        return {path: _state_of(path) for path in (*folders, self.index_folder) if path}
+
+    def refresh(self) -> None:
+        """Take in what has changed and then stood still since the last look: a copy takes time."""
+        before, self._seen = self._seen, self._look()
+        old = self.catalog
+        voices, curves, index = dict(old.voices), dict(old.curves), old.index
+        changed = [
+            path
+            for path in dict.fromkeys((*self._seen, *self._tried))
+            if before.get(path) == self._seen.get(path) != self._tried.get(path)
+        ]
+        for path in changed:
+            name = path.name or path.resolve().name
+            self._tried[path] = self._seen.get(path)
+            try:
+                if path == self.index_folder:
+                    index = open_index(path)
+                elif name in (BASE, AUTO):
+                    raise GraftError("that name is reserved; rename its folder")
+                elif path in self._seen:
+                    voices[name] = self.assistant.load_voice(path)
+                    curves[name] = _curve(path)
+                else:
+                    del self._tried[path]
+                    voices.pop(name, None)
+                    curves.pop(name, None)
+            except Exception as error:  # whatever is wrong with one, the rest are served
+                stays = path == self.index_folder or name in voices.keys() - {BASE}
+                self.notify(f"left out {'the new ' * stays}{name}: {error}")
+        if changed:
+            self.catalog = Catalog(voices, curves, index, old.version + 1)
+
+    def _watch(self) -> None:
+        while not self._closed.wait(POLL_SECONDS):
+            try:
+                self.refresh()
+            except (OSError, GraftError) as error:  # the folder itself is being replaced
+                logging.getLogger(__name__).debug("%s", error)
+
+    def close(self) -> None:
+        self._closed.set()
+
+
+def _curve(run: Path) -> list[dict[str, Any]]:
+    try:
+        return read_metrics(run)
+    except ValueError:
+        return []

@@ -1,0 +1,63 @@
+"""Compiling the decode step while the server already answers.
+
+A process of its own compiles one block of the same shape, which fills torch's cache on disk. The
+server then only has to load that. In a thread, compiling would hold Python's lock for a minute.
+"""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import Thread
+
+import torch
+
+from adapters.assistant import Assistant, start_engine
+from gpt.hardware import DTYPES, default_device, missing_for_compiling
+from gpt.model.shape import Shape
+from gpt.model.transformer import GPT
+from gpt.tokenizer import CharTokenizer
+from serve.children import start_module
+from serve.worker import Worker
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def compiling(assistant: Assistant, worker: Worker) -> Iterator[None]:
+    model = assistant.model
+    if missing := missing_for_compiling(model.device):
+        logger.warning("running uncompiled, which is slower: torch.compile needs %s", missing)
+        yield
+        return
+    shape = model.shape.model_dump_json(include=set(Shape.model_fields))
+    dtype = str(model.dtype).removeprefix("torch.")
+    helper = start_module(__name__, shape, dtype, str(assistant.int8))
+
+    def hand_over() -> None:
+        errors = helper.communicate()[1]
+        if helper.returncode == 0:
+            worker.when_idle(assistant.engine.decode.compile)
+        elif helper.returncode > 0 and "KeyboardInterrupt" not in errors:
+            logger.warning("running uncompiled, which is slower: %s", errors[-2000:])
+
+    Thread(target=hand_over, name="warmup", daemon=True).start()
+    try:
+        yield
+    finally:
+        helper.kill()
+
+
+def _fill_cache(shape: str, dtype: str, int8: str) -> None:
+    os.nice(19)
+    tokenizer = CharTokenizer.fit([])
+    small = {"layers": 1, "vocab_size": tokenizer.vocab_size}
+    with torch.no_grad():
+        model = GPT(Shape.model_validate_json(shape).model_copy(update=small))
+    model = model.to(default_device(), DTYPES[dtype])
+    start_engine(model, tokenizer, int8 == "True")[0].decode.compile()
+
+
+if __name__ == "__main__":
+    _fill_cache(*sys.argv[1:])
