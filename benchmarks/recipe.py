@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.common import GRAFT, data, report, timed
-from gpt.train.monitor import read_metrics
+from gpt.run_folder import read_metrics
 
 CLASSIC = (
     "model.preset=gpt2-124m model.heads=4 model.tied_head=true optimizer.name=adamw "

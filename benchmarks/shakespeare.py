@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.common import GRAFT, data, report, timed
-from gpt.train.monitor import read_metrics
+from gpt.run_folder import read_metrics
 
 # The settings for a CPU in nanoGPT's README.
 NANOGPT = (

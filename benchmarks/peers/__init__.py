@@ -1,0 +1,1 @@
+"""The other programs, each driven as its own documentation shows."""
