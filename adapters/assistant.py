@@ -65,6 +65,7 @@ class Assistant:
         self.model = self.stored.load(pick_dtype(dtype, device)).to(device)
         self.fingerprint = self.stored.fingerprint  # read now: a run may replace the files
         self.engine, self.switchboard = start_engine(self.model, self.tokenizer, int8)
+        self.engine.decode.use_library()
         self.base = Voice(read_manifest(self.stored.folder), None, read_profile(self.stored.folder))
 
     def load_voice(self, adapter: str | Path | None) -> Voice:

@@ -128,11 +128,9 @@ class Switchboard(Adapters):
             added = max(count - len(self.free), min(self.capacity, RESIDENT_RANKS // 4))
             self.moves += 1
             for layer in self.layers.values():
-                old = layer.tables.down, layer.tables.up
-                size = self.capacity + added
-                layer.tables = Tables(
-                    *(nn.functional.pad(t, (0, 0, 0, size - len(t))) for t in old)
-                )
+                tables, size = layer.tables, self.capacity + added
+                for name, table in vars(tables).items():
+                    setattr(tables, name, nn.functional.pad(table, (0, 0, 0, size - len(table))))
             self.free += range(self.capacity, self.capacity + added)
             self.capacity += added
 

@@ -161,7 +161,8 @@ def main(folder: Path) -> None:
         rows["Graft, int8, no adapter"] = measure(client, ["base"] * 3)
     if shutil.which("llama-server"):
         timed(GRAFT, "export", SMOLLM, "--format=gguf", "--dtype=float16", "--out", folder / "f16")
-        timed("llama-quantize", folder / "f16", folder / "q8", "Q8_0")
+        quantize = ["llama-quantize", folder / "f16", folder / "q8", "Q8_0"]
+        subprocess.run(quantize, check=True, capture_output=True)
         llama = ["llama-server", "-m", folder / "q8", "-np", 12, "-c", 24576, "--log-disable"]
         with server(*llama, "--port", "{port}") as (client, row):
             rows["llama.cpp Q8_0, no adapter"] = row | measure(client, names)

@@ -93,7 +93,9 @@ def serve(settings: Settings) -> None:
         )
         worker = cleanup.enter_context(closing(Worker(engine)))
         is_large = engine.model.shape.width > SMALL_WIDTH
-        if is_large if settings.compile is None else settings.compile:
+        if settings.compile is False:
+            engine.fall_back()
+        elif (settings.compile or is_large) and not engine.decode.is_compiled:
             cleanup.enter_context(compiling(assistant, worker))
         app = FastAPI(routes=api_routes(shelf, worker), openapi_url=None)
         is_open = key or settings.is_guarded_outside

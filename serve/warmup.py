@@ -1,6 +1,6 @@
 """Compiling the decode step while the server already answers.
 
-A process of its own compiles one block of the same shape, which fills torch's cache on disk. The
+A process of its own compiles one block of the same shape, which fills a cache on disk. The
 server then only has to load that. In a thread, compiling would hold Python's lock for a minute.
 """
 

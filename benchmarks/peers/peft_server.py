@@ -69,7 +69,7 @@ def main(base: str, adapters: str, port: str, dtype: str) -> None:
                 await asyncio.to_thread(answer, batch)
         return body["reply"]
 
-    app.add_api_route("/health", dict)
+    app.add_api_route("/health", lambda: {"status": "ok"})
     uvicorn.run(app, port=int(port), log_level="warning")
 
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gpt.generate.cache import KVCache, power_of_two
+from gpt.generate.compiling import AheadOfTime, NotBuiltError, just_in_time
 from gpt.model.attention import changing_shapes
 from gpt.model.transformer import GPT
 
@@ -89,42 +91,28 @@ class DecodePass:
         return replay()
 
     @torch.no_grad()
-    def compile(self) -> None:
+    def compile(self, may_build: bool = True) -> None:
         """Compile one block, for all layers and with every size of a batch left open."""
-        from torch.fx.experimental import _config as shapes
-
-        model, compiled = self.model, _compile_unguarded()
+        model = self.model
+        compiled = just_in_time() if self.graphed else AheadOfTime(model.shape, may_build)
         # A twin with the same weights: prompts, which gain nothing, still go through the original.
         parts = (*model.model.layers, model.lm_head, *model.parameters())
         twin = copy.deepcopy(model, {id(part): part for part in parts})
         twin.model.layers = nn.ModuleList(_Through(compiled, block) for block in model.model.layers)
         trial = DecodePass(twin, KVCache(model), self.adapters, graphed=False)
         trial.cache.reserve(8, 64)
-        # Without "duck shapes", sizes that are equal here need not stay so.
-        with shapes.patch(use_duck_shape=False), changing_shapes():  # type: ignore[attr-defined]
+        with changing_shapes():
             trial([0] * 7, [1] * 7, [None] * 7)
         self.model, self.is_compiled = twin, True
+
+    def use_library(self) -> None:
+        """Take what a server has compiled before on this CPU, if anything: that costs no time."""
+        if not self.graphed:
+            with suppress(NotBuiltError):
+                self.compile(may_build=False)
 
 
 class _Through(nn.Module):
     def __init__(self, function: Callable[..., Tensor], block: nn.Module) -> None:
         super().__init__()
         self.forward = partial(function, block)
-
-
-def _compile_unguarded() -> Callable[..., Tensor]:
-    """A decode step only changes in sizes that are left open, so nothing is checked before a call.
-
-    The checks would cost a CPU a fifth of a step, and with none there can be no second compile.
-    """
-
-    def run(block: nn.Module, *inputs: Any) -> Tensor:
-        return block.forward(*inputs)
-
-    run.__code__ = run.__code__.replace()  # compiled code is kept by this, and fits one model only
-    options: dict[str, Any] = {
-        "guard_filter_fn": lambda guards: [False] * len(guards),
-        "size_asserts": False,
-        "assert_indirect_indexing": False,
-    }
-    return torch.compile(run, dynamic=True, fullgraph=True, options=options)

@@ -17,6 +17,8 @@ from gpt.model.transformer import GPT
 
 SMALL_WIDTH = 192
 """Up to this, a model stays in the CPU's caches, and neither packing nor compiling pays."""
+FEW_ROWS = 16
+"""Up to this, reading the weights sets a product's pace; with more, the arithmetic does."""
 
 Product = Callable[[Tensor], Tensor]
 
@@ -63,13 +65,20 @@ class PackedLinear(CompactLinear):
         _products[id(self.product)] = self.product
 
     def pack(self, weight: Tensor) -> Product:
-        # Published models were stored in 16 bits. Those take half the memory and lose nothing.
-        if (weight.half() - weight).abs().max() < 1e-7:
-            halves = torch.ops.quantized.linear_prepack_fp16(weight, None)
-            product = _kernel(torch.ops.quantized.linear_dynamic_fp16)
-            return lambda x: product(x, halves)
-        blocked = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
-        return lambda x: torch.ops.mkldnn._linear_pointwise(x, blocked, None, "none", [], "")
+        blocked = torch.ops.mkldnn._reorder_linear_weight(weight, FEW_ROWS)
+
+        def in_full(x: Tensor) -> Tensor:
+            return torch.ops.mkldnn._linear_pointwise(x, blocked, None, "none", [], "")
+
+        if (weight.half() - weight).abs().max() > 1e-7:
+            return in_full
+        # Published models were stored in 16 bits, so a copy of half the size loses nothing.
+        halves, few = (
+            torch.ops.quantized.linear_prepack_fp16(weight, None),
+            FEW_ROWS * len(weight.T),
+        )
+        in_halves = _kernel(torch.ops.quantized.linear_dynamic_fp16)
+        return lambda x: in_halves(x, halves) if x.numel() <= few else in_full(x)
 
     def multiply(self, x: Tensor) -> Tensor:
         return torch.ops.graft.multiply.default(x, self.handle, self.out_features)

@@ -39,9 +39,11 @@ def fused_attention(
 
 
 def as_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    """A mask in the form that the kernels take as it is: added to the scores, in aligned rows."""
+    """A mask in the form that the kernels take as it is: added to the scores, aligned on a GPU."""
     keys = visible.size(-1)
-    bias = visible.new_zeros((*visible.shape[:-1], keys // 16 * 16 + 16), dtype=dtype)
+    bias = visible.new_zeros(
+        (*visible.shape[:-1], keys + -keys % 16 * visible.is_cuda), dtype=dtype
+    )
     return bias[..., :keys].masked_fill_(~visible, -torch.inf)
 
 

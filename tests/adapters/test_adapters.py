@@ -17,7 +17,7 @@ from adapters.sft import fine_tuning_job
 from adapters.tasks import Message, Query
 from gpt.data.batches import collate
 from gpt.errors import GraftError
-from gpt.generate import weights
+from gpt.generate import decoding, weights
 from gpt.generate.request import Request
 from gpt.generate.sampling import Sampling
 from gpt.model.shape import Shape
@@ -71,7 +71,7 @@ def test_an_adapter_gives_the_logits_that_peft_gives(base, adapters, name):
     assert (expected - plain).abs().max() > 0.1
 
 
-@pytest.mark.parametrize("mode", ["eager", "packed", "compiled"])
+@pytest.mark.parametrize("mode", ["eager", "packed", "compiled", "compiled for graphs"])
 def test_rows_with_other_adapters_and_ranks_share_passes_and_answer_as_peft_does(
     monkeypatch, base, adapters, mode
 ):
@@ -81,7 +81,9 @@ def test_rows_with_other_adapters_and_ranks_share_passes_and_answer_as_peft_does
     references = {name: in_peft(base, adapters / name) for name in VARIANTS}
     references[None] = open_model(base).load()
     assistant.engine.slots = 4
-    if mode == "compiled":
+    monkeypatch.setattr(decoding, "capture", lambda run, pool: run)
+    assistant.engine.decode.graphed = "graphs" in mode
+    if "compiled" in mode:
         assistant.engine.decode.compile()
     names = chance.choices(list(references), k=24)
     requests = [
@@ -99,7 +101,7 @@ def test_rows_with_other_adapters_and_ranks_share_passes_and_answer_as_peft_does
         assert result.tokens == greedy_without_cache(references[name], request.prompt, count)
         assert name is None or result.reused == 0
     assert len(assistant.switchboard.resident) < 10
-    assert assistant.engine.decode.is_compiled == (mode == "compiled")
+    assert assistant.engine.decode.is_compiled == ("compiled" in mode)
 
 
 def test_the_head_and_embedding_get_no_adapter(adapters):

@@ -1,0 +1,119 @@
+"""One compiled block that serves every layer, batch size and set of adapters in a decode step."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import is_dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gpt.files import atomic, cache_dir, digest, locked
+from gpt.generate.cache import DecodeAttention
+from gpt.model.positions import Rotation, rotate
+from gpt.model.shape import Shape
+
+RunBlock = Callable[[nn.Module, Tensor, Rotation | None, DecodeAttention], Tensor]
+Holders = list[tuple[dict[str, Any], str]]
+OPTIONS: dict[str, Any] = {"size_asserts": False, "assert_indirect_indexing": False}
+
+
+class NotBuiltError(Exception):
+    pass
+
+
+def just_in_time() -> RunBlock:
+    """For a GPU, where a CUDA graph takes Python out of the step.
+
+    Only sizes that are left open ever change, so nothing is checked and nothing compiled twice.
+    """
+    from torch.fx.experimental import _config as shapes
+
+    def run(block: nn.Module, *inputs: Any) -> Tensor:
+        return block.forward(*inputs)
+
+    run.__code__ = run.__code__.replace()  # compiled code is kept by this, and fits one model only
+    unguarded = {"guard_filter_fn": lambda guards: [False] * len(guards)}
+    compiled = torch.compile(run, dynamic=True, fullgraph=True, options=OPTIONS | unguarded)
+    # Sizes that happen to be equal in the first call need not stay so.
+    return shapes.patch(use_duck_shape=False)(compiled)  # type: ignore[attr-defined]
+
+
+def _holders(block: nn.Module) -> Holders:
+    """Where each of a block's tensors is kept, in an order that is the same for all blocks."""
+    owners: dict[int, dict[str, Any]] = {}
+    for module in block.modules():
+        records = (vars(value) for value in vars(module).values() if is_dataclass(value))
+        owners |= {id(owner): owner for owner in (module._parameters, vars(module), *records)}
+    return [(o, name) for o in owners.values() for name in o if isinstance(o[name], Tensor)]
+
+
+class _Flat(nn.Module):
+    """A block as a function of tensors alone: its inputs, and then its own."""
+
+    def __init__(self, block: nn.Module, holders: Holders) -> None:
+        super().__init__()
+        self.run, self.holders = lambda *inputs: block(*inputs), lambda: holders
+
+    def forward(self, tensors: list[Tensor]) -> Tensor:
+        holders = self.holders()
+        x, *rotation, keys, values, ends, mask = tensors[: -len(holders)]
+        kept = [owner[name] for owner, name in holders]
+        try:
+            for (owner, name), tensor in zip(holders, tensors[-len(holders) :], strict=True):
+                owner[name] = tensor
+            return self.run(x, tuple(rotation) or None, DecodeAttention(keys, values, ends, mask))
+        finally:
+            for (owner, name), tensor in zip(holders, kept, strict=True):
+                owner[name] = tensor
+
+
+class AheadOfTime:
+    """For a CPU, where Python between the kernels would take half of a step.
+
+    The block becomes a shared library, which is kept in the cache and loads at once.
+    """
+
+    def __init__(self, shape: Shape, may_build: bool) -> None:
+        self.may_build = may_build
+        self.switches = shape.model_dump(exclude={"layers", "vocab_size"}, mode="json")
+        self.holders = cache(_holders)
+        self.library: Any = None
+
+    def __call__(
+        self, block: nn.Module, x: Tensor, rotation: Rotation | None, attend: DecodeAttention
+    ) -> Tensor:
+        tensors = [x, *(rotation or ()), attend.keys, attend.values, attend.ends, attend.mask]
+        tensors += [owner[name] for owner, name in self.holders(block)]
+        if self.library is None:
+            path = str(self._build(block, tensors))
+            self.library = torch._C._aoti.AOTIModelPackageLoader(path, "model", True, 1, -1)
+        return self.library.boxed_run(tensors)[0]
+
+    def _build(self, block: nn.Module, tensors: list[Tensor]) -> Path:
+        code = [*map(type, block.modules()), DecodeAttention, rotate, AheadOfTime]
+        sources = sorted({Path(inspect.getfile(part)).read_text() for part in code})
+        machine = [torch.__version__, torch.cpu.get_capabilities(), torch.get_num_threads()]
+        key = digest([self.switches, repr(block), str(tensors[0].dtype), sources, repr(machine)])
+        path = cache_dir() / "compiled" / key / "block.pt2"
+        if not (self.may_build or path.exists()):
+            raise NotBuiltError
+        with locked(path.parent, wait=True):
+            if not path.exists():
+                from torch._inductor import aoti_compile_and_package
+
+                open_sizes = [
+                    {i: torch.export.Dim.AUTO for i, size in enumerate(one.shape) if size > 1}
+                    if not isinstance(one, nn.Parameter)
+                    else None
+                    for one in tensors
+                ]
+                flat = _Flat(block, self.holders(block))
+                program = torch.export.export(flat, (tensors,), dynamic_shapes=(open_sizes,))
+                with atomic(path) as scratch, scratch.open("w+b") as file:
+                    aoti_compile_and_package(
+                        program, package_path=file, inductor_configs=dict(OPTIONS)
+                    )
+        return path
