@@ -55,7 +55,7 @@ def capture(run: Callable[[], Tensor], pool: Any) -> Callable[[], Tensor]:
 class DecodePass:
     def __init__(self, model: GPT, cache: KVCache, adapters: Adapters, graphed: bool) -> None:
         self.model, self.cache, self.adapters, self.graphed = model, cache, adapters, graphed
-        self.is_compiled = False
+        self._eager_model, self.is_compiled = model, False
         self._graphs: dict[object, tuple[list[Tensor], Callable[[], Tensor]]] = {}
         self._recorded_on: object = None
         self._pool: Any = None
@@ -93,7 +93,7 @@ class DecodePass:
     @torch.no_grad()
     def compile(self, may_build: bool = True) -> None:
         """Compile one block, for all layers and with every size of a batch left open."""
-        model = self.model
+        model = self._eager_model
         compiled = just_in_time() if self.graphed else AheadOfTime(model.shape, may_build)
         # A twin with the same weights: prompts, which gain nothing, still go through the original.
         parts = (*model.model.layers, model.lm_head, *model.parameters())
