@@ -92,7 +92,7 @@ def server(*command: object) -> Iterator[tuple[Client, dict[str, float]]]:
                 time.sleep(0.1)
             client.ask(["a00"], ["Hello"], 1)
             row = {"first answer, s": time.perf_counter() - started}
-            while client.health().get("compiled") is False:
+            while client.health().get("compiled") is False and "--no-compile" not in words:
                 if time.perf_counter() - started > 600:
                     sys.exit("the server has not compiled in ten minutes")
                 time.sleep(0.5)
@@ -135,6 +135,24 @@ def texts(replies: Sequence[Any]) -> list[str]:
     return [reply["choices"][0]["text"] for reply in replies]
 
 
+def first_tokens(folder: Path) -> None:
+    """Only the time to the first token, in which a compiled step has no part."""
+    (name,), rows = random_adapters(SMOLLM, folder, 1), []
+    peft = [sys.executable, "-m", "benchmarks.peers.peft_server", SMOLLM, folder]
+    ours = [GRAFT, "serve", SMOLLM, "--adapters", folder, "--no-page", "--no-compile"]
+    commands = {
+        "transformers + peft": [*peft, "{port}", native_dtype()],
+        "Graft": [*ours, "--port={port}"],
+    }
+    for label, command in commands.items():
+        with server(*command) as (client, row):
+            times = {
+                f"{n} words, ms": client.first_token_ms(name, n, 3) for n in (SHORT, 150, LONG)
+            }
+            rows.append({"server": label} | row | times)
+    report("first_tokens", rows)
+
+
 def main(folder: Path) -> None:
     adapters, dtype, rows = folder / "adapters", native_dtype(), {}
     names = random_adapters(SMOLLM, adapters, 32)
@@ -174,4 +192,4 @@ def main(folder: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+        (first_tokens if sys.argv[1:] == ["first-tokens"] else main)(Path(scratch))

@@ -1,6 +1,7 @@
 """One compiled block that serves every layer, batch size and set of adapters in a decode step."""
 
 import inspect
+import platform
 from collections.abc import Callable
 from dataclasses import is_dataclass
 from functools import cache
@@ -55,6 +56,7 @@ class _Flat(nn.Module):
 
     def __init__(self, block: nn.Module, holders: Holders) -> None:
         super().__init__()
+        # Behind functions, or the export would take the block's weights for constants.
         self.run, self.holders = lambda *inputs: block(*inputs), lambda: holders
 
     def forward(self, tensors: list[Tensor]) -> Tensor:
@@ -93,10 +95,11 @@ class AheadOfTime:
         return self.library.boxed_run(tensors)[0]
 
     def _build(self, block: nn.Module, tensors: list[Tensor]) -> Path:
-        code = [*map(type, block.modules()), DecodeAttention, rotate, AheadOfTime]
+        code: list[Any] = [*map(type, block.modules()), DecodeAttention, rotate, AheadOfTime]
         sources = sorted({Path(inspect.getfile(part)).read_text() for part in code})
-        machine = [torch.__version__, torch.cpu.get_capabilities(), torch.get_num_threads()]
-        key = digest([self.switches, repr(block), str(tensors[0].dtype), sources, repr(machine)])
+        # The code is for this very CPU, and a home folder may be shared between machines.
+        machine = [torch.__version__, platform.node(), torch.get_num_threads()]
+        key = digest([self.switches, repr(block), str(tensors[0].dtype), sources, machine])
         path = cache_dir() / "compiled" / key / "block.pt2"
         if not (self.may_build or path.exists()):
             raise NotBuiltError

@@ -101,8 +101,11 @@ class DecodePass:
         twin.model.layers = nn.ModuleList(_Through(compiled, block) for block in model.model.layers)
         trial = DecodePass(twin, KVCache(model), self.adapters, graphed=False)
         trial.cache.reserve(8, 64)
-        with changing_shapes():
-            trial([0] * 7, [1] * 7, [None] * 7)
+        try:
+            with changing_shapes():
+                trial([0] * 7, [1] * 7, [None] * 7)
+        finally:
+            self.adapters.select_for_all(None)
         self.model, self.is_compiled = twin, True
 
     def use_library(self) -> None:

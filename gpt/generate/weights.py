@@ -73,10 +73,8 @@ class PackedLinear(CompactLinear):
         if (weight.half() - weight).abs().max() > 1e-7:
             return in_full
         # Published models were stored in 16 bits, so a copy of half the size loses nothing.
-        halves, few = (
-            torch.ops.quantized.linear_prepack_fp16(weight, None),
-            FEW_ROWS * len(weight.T),
-        )
+        halves = torch.ops.quantized.linear_prepack_fp16(weight, None)
+        few = FEW_ROWS * self.in_features
         in_halves = _kernel(torch.ops.quantized.linear_dynamic_fp16)
         return lambda x: in_halves(x, halves) if x.numel() <= few else in_full(x)
 
