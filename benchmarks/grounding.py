@@ -58,6 +58,7 @@ def tool_exams(folder: Path, answers: int) -> dict[str, list[object]]:
     adapter = ["--adapter", folder / "tools"]
     return {
         "BFCL, tuned": [*calls, *adapter],
+        "BFCL, tuned, made to call": [*calls, *adapter, "--tools=required"],
         "BFCL, untuned, made to call": [*calls, "--tools=required"],
         "GSM8K, calculator": [*sums, *adapter],
         "GSM8K, no calculator": [*sums, *adapter, "--tools=none"],
