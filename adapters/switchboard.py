@@ -38,7 +38,10 @@ class LoadedAdapter:
 @dataclass
 class Selection:
     places: Tensor | None = None
-    """(rows, 1 + rank): where a row's DoRA gain is, and then its updates. 1-D for all rows."""
+    """(1 + rank, rows): where a row's DoRA gain is, and then its updates. 1-D for all rows.
+
+    The other way round, the compiler would put its vectors across the ranks, not along the tables.
+    """
     has_gain: bool = False
 
 
@@ -65,15 +68,10 @@ class AdaptedLinear(nn.Module):
             out.view(-1, out.size(-1)).addmm_(x.flatten(0, -2) @ down.T, up)
             return self._stretch(out, tables.up[places[:1]]) if self.selection.has_gain else out
         # One token a row. The compiler reads the tables in place for this, and copies nothing.
-        own = places[:, 1:].contiguous()
-        inner = (tables.down[own] * x).sum(-1)
-        if x.is_cuda:
-            update = (tables.up[own] * inner[..., None]).sum(1)
-        else:  # the same sum, for which the compiler writes a poor loop
-            update = nn.functional.embedding_bag(
-                own, tables.up, mode="sum", per_sample_weights=inner
-            )
-        return self._stretch(out + update[:, None], tables.up[places[:, :1]])
+        gain, own = places[0], places[1:].T
+        inner = (tables.down[own] * x).sum(-1, keepdim=True)
+        update = (tables.up[own] * inner).sum(1, keepdim=True)
+        return self._stretch(out + update, tables.up[gain][:, None])
 
     def _stretch(self, out: Tensor, extra: Tensor) -> Tensor:
         return out + extra * (out if self.base.bias is None else out - self.base.bias)
@@ -103,7 +101,7 @@ class Switchboard(Adapters):
     def select_for_all(self, adapter: LoadedAdapter | None) -> None:
         self.selection.places = None
         if adapter:
-            self.selection.places = self.find([adapter])[0, : 1 + adapter.rank].to(self.device)
+            self.selection.places = self.find([adapter])[: 1 + adapter.rank, 0].to(self.device)
             self.selection.has_gain = adapter.has_gain
 
     def select_by_row(self, places: Tensor) -> None:
@@ -118,7 +116,8 @@ class Switchboard(Adapters):
             self.resident.move_to_end(adapter)
         width = 1 + power_of_two(max([2, *(adapter.rank for adapter in wanted)]))
         rows = (self.resident[adapter] if adapter else [] for adapter in adapters)
-        return torch.tensor([places + [EMPTY] * (width - len(places)) for places in rows])
+        padded = [places + [EMPTY] * (width - len(places)) for places in rows]
+        return torch.tensor(padded).T.contiguous()
 
     def _make_room(self, count: int, in_use: set[LoadedAdapter]) -> None:
         idle = [adapter for adapter in self.resident if adapter not in in_use]

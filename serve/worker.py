@@ -33,7 +33,7 @@ class Answer:
         self.name, self._worker, self._metrics = name, worker, worker.metrics
         self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
         self._started, self._first_token = time.perf_counter(), 0.0
-        self._is_counted = False
+        self._is_followed = False
         self.generation = worker.engine.submit(request, self._notify)
 
     def __enter__(self) -> "Answer":
@@ -50,14 +50,14 @@ class Answer:
         if generation.tokens and not self._first_token:
             self._first_token = time.perf_counter()
             self._metrics.first_token.labels(self.name).observe(self._first_token - self._started)
-        if generation.finish_reason and not self._is_counted:
-            self._is_counted = True
+        if generation.finish_reason:
             self._metrics.count(self.name, generation)
             if generation.finish_reason in ("stop", "length"):
                 self._worker.failures = 0
-            generation.notify = lambda _: None  # no cycle is left for the collector
-        with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._changed.set)
+            generation.notify = lambda _: None  # it is counted once, and leaves no cycle
+        if generation.finish_reason or self._is_followed:  # a woken loop takes a core from the step
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._changed.set)
 
     @property
     def tokens_per_second(self) -> float:
@@ -65,14 +65,23 @@ class Answer:
 
     async def updates(self) -> AsyncIterator[tuple[str, bool]]:
         """The text so far and whether that is all. A slow reader gets fewer, larger updates."""
-        is_finished = False
+        self._is_followed, is_finished = True, False
+        if self.generation.tokens:
+            self._changed.set()
         while not is_finished:
-            await self._changed.wait()
-            self._changed.clear()
-            is_finished = self.generation.finish_reason is not None
-            if self.generation.finish_reason == "error":
-                raise GenerationError("the model could not answer this request")
-            yield self.generation.text, is_finished
+            text, is_finished = await self._next_update()
+            yield text, is_finished
+
+    async def whole(self) -> str:
+        return (await self._next_update())[0]
+
+    async def _next_update(self) -> tuple[str, bool]:
+        await self._changed.wait()
+        self._changed.clear()
+        reason = self.generation.finish_reason
+        if reason == "error":
+            raise GenerationError("the model could not answer this request")
+        return self.generation.text, reason is not None
 
 
 class Worker:

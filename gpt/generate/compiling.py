@@ -18,7 +18,11 @@ from gpt.model.shape import Shape
 
 RunBlock = Callable[[nn.Module, Tensor, Rotation | None, DecodeAttention], Tensor]
 Holders = list[tuple[dict[str, Any], str]]
-OPTIONS: dict[str, Any] = {"size_asserts": False, "assert_indirect_indexing": False}
+OPTIONS: dict[str, Any] = {
+    "size_asserts": False,
+    "assert_indirect_indexing": False,
+    "cpp.enable_floating_point_contract_flag": "fast",
+}
 
 
 class NotBuiltError(Exception):

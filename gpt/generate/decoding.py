@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from gpt.generate.cache import KVCache, power_of_two
 from gpt.generate.compiling import AheadOfTime, NotBuiltError, just_in_time
+from gpt.generate.weights import SMALL_WIDTH
 from gpt.model.attention import changing_shapes
 from gpt.model.transformer import GPT
 
@@ -27,8 +28,8 @@ class Adapters:
         """For the passes that follow."""
 
     def find(self, adapters: Sequence[Any]) -> Tensor:
-        """A row of integers for each, on the host, that says where its weights are."""
-        return torch.zeros(len(adapters), 2, dtype=torch.int64)
+        """A column of integers for each, on the host, that says where its weights are."""
+        return torch.zeros(2, len(adapters), dtype=torch.int64)
 
     def select_by_row(self, places: Tensor) -> None:
         """`places` is the result of `find`, on the model's device."""
@@ -110,7 +111,7 @@ class DecodePass:
 
     def use_library(self) -> None:
         """Take what a server has compiled before on this CPU, if anything: that costs no time."""
-        if not self.graphed:
+        if not self.graphed and self.model.shape.width > SMALL_WIDTH:
             with suppress(NotBuiltError):
                 self.compile(may_build=False)
 

@@ -24,9 +24,17 @@ Product = Callable[[Tensor], Tensor]
 
 # The compiler cannot look into a packed weight, so it is given a number that stands for one.
 _products: WeakValueDictionary[int, Product] = WeakValueDictionary()
+
+
+def _multiply(x: Tensor, handle: Tensor, _: int) -> Tensor:
+    # Or torch asks the packed weight for an override, and its refusal is a slow C++ exception.
+    with torch._C.DisableTorchFunction():
+        return _products[handle.item()](x)  # type: ignore[index]
+
+
 _library = torch.library.Library("graft", "DEF")
 _library.define("multiply(Tensor x, Tensor handle, int outputs) -> Tensor")
-_library.impl("multiply", lambda x, handle, _: _products[handle.item()](x), "CPU")
+_library.impl("multiply", _multiply, "CPU")
 _library.impl("multiply", lambda x, _, outputs: x.new_empty(*x.shape[:-1], outputs), "Meta")
 
 

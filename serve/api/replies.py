@@ -76,9 +76,7 @@ class Reply:
         return {"content": text or None, "tool_calls": tool_calls}
 
     async def whole(self) -> Json:
-        async for _ in self.answer.updates():
-            pass
-        message = {"role": "assistant"} | self._message(self.answer.generation.text)
+        message = {"role": "assistant"} | self._message(await self.answer.whole())
         return self._body(message, "message", is_last=True) | {"usage": self._usage()}
 
     async def _chunks(self, include_usage: bool) -> AsyncIterator[Json]:
