@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 TO_THE_END = 2**31
+MAX_STRIPS, MIN_STRIP_TOKENS = 4, 128
 
 
 class Attend(Protocol):
@@ -22,7 +23,24 @@ class Attend(Protocol):
 def fused_attention(
     q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0, mask: Tensor | None = None
 ) -> Tensor:
-    """Causal attention, unless `mask` says which keys each query sees."""
+    """Causal attention. `mask` may hide more, and is needed if there are earlier keys."""
+    strips = min(MAX_STRIPS, q.size(1) // MIN_STRIP_TOKENS)
+    if strips < 2 or not q.is_cpu:
+        return _kernel(q, k, v, dropout, mask)
+    # A CPU's kernel multiplies most of what it then hides, so each strip is shown no later keys.
+    mixed, stop = [], 0
+    for strip in q.tensor_split(strips, dim=1):
+        start, stop = stop, stop + strip.size(1)
+        keys = k.size(1) - q.size(1) + stop
+        if mask is None:
+            bias = q.new_full((stop - start, keys), -torch.inf).triu_(start + 1)
+        else:
+            bias = mask[..., start:stop, :keys]
+        mixed.append(_kernel(strip, k[:, :keys], v[:, :keys], dropout, bias))
+    return torch.cat(mixed, dim=1)
+
+
+def _kernel(q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tensor | None) -> Tensor:
     if q.is_cuda and q.size(2) != k.size(2) and (mask is not None or q.dtype != torch.bfloat16):
         # Of the GPU's fused kernels only flash attention shares heads, and it may not apply here.
         k, v = (x.repeat_interleave(q.size(2) // k.size(2), dim=2) for x in (k, v))

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from gpt.data.batches import Row, collate, deal
 from gpt.errors import GraftError
 from gpt.model import loss
+from gpt.model.attention import as_bias, fused_attention
 from gpt.model.positions import sinusoids
 from gpt.model.shape import PRESETS, Shape
 from gpt.model.store import open_model
@@ -111,6 +112,25 @@ def test_packed_examples_see_their_own_beginning_and_nothing_else(switches, text
     alone = torch.cat([model(torch.tensor([text[:-1]]))[0] for text in texts])
     torch.testing.assert_close(model(batch.tokens, **batch.layout), alone, atol=1e-4, rtol=1e-4)
     assert batch.targets.tolist() == [token for text in texts for token in text[1:]]
+
+
+@pytest.mark.parametrize(
+    ("length", "earlier", "masked"),
+    [(256, 0, False), (601, 0, False), (390, 0, True), (300, 77, True)],
+)
+def test_attention_in_strips_is_attention(length, earlier, masked):
+    torch.manual_seed(0)
+    q = torch.randn(2, length, 4, 8, requires_grad=True)
+    k, v = torch.randn(2, 2, earlier + length, 2, 8, requires_grad=True)
+    visible = torch.ones(length, earlier + length, dtype=torch.bool).tril(earlier)
+    if masked:
+        visible[:, 1:] &= torch.rand(length, earlier + length - 1) < 0.7
+    ours = fused_attention(q, k, v, mask=as_bias(visible, q.dtype) if masked else None)
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k.repeat_interleave(2, 2)) / math.sqrt(8)
+    weights = scores.where(visible, -torch.inf).softmax(-1)
+    plain = torch.einsum("bhqk,bkhd->bqhd", weights, v.repeat_interleave(2, 2))
+    found, wanted = ((x, *torch.autograd.grad(x.square().sum(), (q, k, v))) for x in (ours, plain))
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
 
 
 def test_a_passage_is_computed_once_for_its_questions_on_one_rank():
