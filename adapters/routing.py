@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from adapters.tasks import Example, Task, load_task
+from adapters.tasks.questions import SIGN_OFF_CHARS, find_question, is_spoken
 from gpt.files import DamagedFileError, read_versioned, write_versioned
 
 FORMAT_VERSION = 1
@@ -35,19 +36,17 @@ WORDS_FOR_TASK, WORDS_FOR_ADAPTER = 2, 20
 """How many average words of a text count as evidence."""
 SURE = 0.6
 
-_ASKING = r"(wh(at|o|om|ose|en|ere|ich|y)|how)\b"
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n+")
 
 
 def _form(text: str) -> tuple[int, int, int]:
-    head, tail = text[:EDGE_CHARS], re.sub(r"(?i)\s+(answer|a):$", "", text[-EDGE_CHARS:])
-    first, last = _SENTENCE_END.split(head)[0], _SENTENCE_END.split(tail)[-1]
+    head, tail = text[:EDGE_CHARS], text[-EDGE_CHARS:]
+    first = _SENTENCE_END.split(head)[0]
     is_heading = "\n\n" in head and len(first) + 2 >= head.index("\n\n")
-    is_speech = re.match(r"(?i)(?!question:|q:)\S+: ", first)
-    is_question = first.endswith("?") and not is_speech
-    opening = 1 if is_question else 2 if is_heading else 3 if ":" in first else 0
-    asks = last.endswith("?") or re.match(rf"(?i)(question:|q:|{_ASKING})", last)
-    ending = 1 if asks else 3 if last.endswith(":") else 2 if "\n\n" in tail else 0
+    opening = 2 if is_heading else 3 if ":" in first else 0
+    ending = 3 if tail.endswith(":") else 2 if "\n\n" in tail else 0
+    if (question := find_question(text)) and not is_spoken(text, question):
+        opening, ending = (0, 1) if question.stop >= len(text) - SIGN_OFF_CHARS else (1, 0)
     return bisect(LENGTHS, len(text)), opening, ending
 
 

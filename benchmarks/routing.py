@@ -1,9 +1,11 @@
 """The router's accuracy and speed, on its own sources and on others, in words it has not seen."""
 
+import json
 import random
 import statistics
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from adapters.examples import read_examples, split_by_group
 from adapters.routing import Profile, Router
@@ -15,45 +17,8 @@ SOURCES = {  # fitted on the first, tried on the second
     "summarization": ("dialogsum_train.jsonl", "scitldr_dev.jsonl.gz"),
     "qa": ("squad_v2_train.json.gz", "xquad_test.json"),
 }
-# Model-written, and none is among the tasks' own phrasings.
-OTHER_PHRASINGS = {
-    "instruction": (),
-    "summarization": (
-        "TLDR\n{text}",
-        "Could you give me a quick recap of the following?\n{text}",
-        "{text}\n\nsummarise pls",
-        "I don't have time to read this. Main points?\n\n{text}",
-        "{text}\nIn one sentence:",
-        "Boil this down:\n\n{text}",
-    ),
-    "qa": (
-        "Here is an article:\n{passage}\n\nBased on it, {question}",
-        "{passage}\n---\n{question}",
-        "Question: {question}\nText: {passage}",
-        'I read this: "{passage}" {question}',
-        "{passage}\n\nPlease tell me: {question}",
-    ),
-}
-
-# Written after the router was finished, and tried once. The ones above guided its design.
-LATER_PHRASINGS = {
-    "instruction": (),
-    "summarization": (
-        "give me the gist - {text}",
-        "{text}\n\nWhat's this about, briefly?",
-        "Summary please!\n\n{text}",
-        "Shorten the abstract below to one line.\n{text}",
-        "{text}\n\nCondense.",
-        "I need the essentials of this paper: {text}",
-    ),
-    "qa": (
-        "Using the text, answer the question.\nText: {passage}\nQuestion: {question}",
-        "{passage}\n\nQuick question - {question}",
-        "{question}\nSource: {passage}",
-        "From Wikipedia: {passage} {question}",
-        "{passage}\n\n{question} Thanks!",
-    ),
-}
+# Model-written. Those tried once were written blind, and not read until the router was finished.
+PHRASINGS = json.loads(Path(__file__).with_name("phrasings.json").read_bytes())
 
 
 def examples_of(task: str, name: str) -> list[Example]:
@@ -75,10 +40,10 @@ def fit_router() -> tuple[Router, dict[str, dict[str, list[str]]]]:
         train, *held = split_by_group(examples, [e.group for e in examples], (0.7, 0.1, 0.2), 0)
         profiles[task] = task, Profile.of(load_task(task), train)
         prompts["held out"][task] = typed(task, held[0] + held[1], load_task(task).phrasings)
-        others = typed(task, examples_of(task, other), OTHER_PHRASINGS[task])
+        others = typed(task, examples_of(task, other), PHRASINGS["guided the design"][task])
         prompts["other sources and phrasings"][task] = others
         later = examples_of(task, "alpaca_gpt4_1k.json" if task == "instruction" else other)[::-1]
-        prompts["tried once"][task] = typed(task, later, LATER_PHRASINGS[task])
+        prompts["tried once"][task] = typed(task, later, PHRASINGS["tried once"][task])
     return Router(profiles, "instruction"), prompts
 
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from adapters.tasks.base import Example, Fields, Input, Task, as_texts
 from adapters.tasks.metrics import squad_scores
+from adapters.tasks.questions import split_question
 from gpt.errors import GraftError
 from gpt.generate.sampling import Sampling
 
@@ -45,19 +46,9 @@ class QuestionAnswering(Task):
         return f"{inputs['passage'].strip()}\n\nQuestion: {inputs['question'].strip()}"
 
     def parse(self, text: str) -> dict[str, str]:
-        """The question follows `Question:`, opens the text, or is its last line or sentence."""
-        text = re.sub(r"(?i)\b(answer|a):$", "", text.strip()).strip()
-        passage, question = "", text
-        opening = re.match(r"(?i)(?:question:|q:)?([^\n?]{1,300}\?)\s+(?=\S)", text)
-        if opening and not text.endswith("?") and not re.search(r"(?i)\n(question|q):", text):
-            passage, question = text[opening.end() :], opening[1]
-        else:
-            for boundary in (r"(?i)\b(question|q):", r"\n", r"(?<=[.!?])\s"):
-                if found := list(re.finditer(boundary, text)):
-                    passage, question = text[: found[-1].start()], text[found[-1].end() :]
-                    break
-        passage = re.sub(r"(?i)^(context|passage|text):", "", passage)
-        return {"passage": passage.strip(), "question": question.strip()}
+        passage, question = split_question(re.sub(r"(?i)\b(answer|a):$", "", text.strip()).strip())
+        passage = re.sub(r"(?i)^(context|passage|text):\s*", "", passage)
+        return {"passage": passage, "question": question}
 
     def unnest(self, record: dict[str, Any]) -> Iterable[dict[str, Any]]:
         if "paragraphs" not in record:

@@ -8,9 +8,11 @@ from adapters.tasks.metrics import rouge_scores
 from gpt.generate.sampling import Sampling
 
 CUE = (
-    r"\b(tl;?dr|summar(y|ies|i[sz]\w+)|sum (\w+ )?up|recap|gist|synopsis|condense|shorten"
-    r"|(boil|cut|trim) (\w+ )?down|rundown|overview|digest|upshot|briefer|shorter"
-    r"|short(er)? version|in (short|brief|a nutshell)|(main|key) (point|idea|takeaway)s?"
+    r"\b(tl;?dr|summ?[ae]r(y|ies|i[sz]\w+)|sum (\w+ )?up|recap|gist|synopsis|condense|shorten"
+    r"|(boil|cut|trim) (\w+ )?down|rundown|overview|digest|upshot|brief(er|ly)|shorter"
+    r"|short(er)? version|in (short|brief|a nutshell)|takeaways?|essentials|highlights"
+    r"|(main|key|important) (point|idea|finding|part|bit)s?|bullets|bottom line|one-liner"
+    r"|what('?s| is) (this|it|that) (all )?(about|saying)|too long"
     r"|in (one|a|two|a few) (sentence|line|word)s?)\b"
 )
 # A short clause with the cue in it, before or after the text.

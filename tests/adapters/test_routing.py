@@ -20,6 +20,7 @@ def test_held_out_prompts_and_other_sources_and_phrasings_are_routed():
     results = accuracies(*fit_router())
     assert results["held out"]["all"] >= 97
     assert results["other sources and phrasings"]["all"] >= 90
+    assert results["tried once"]["all"] >= 90
     assert results["other sources and phrasings"]["summarization"] >= 90
 
 
@@ -69,7 +70,27 @@ def test_a_text_that_speaks_of_summaries_is_kept_whole():
     "typed",
     ["{0} {1}", "{0}\n{1}", "{1}\n\n{0}", "Context: {0}\nQ: {1}\nA:", "{0}\n\nQuestion: {1}"],
 )
-def test_a_question_is_told_from_its_passage(typed):
-    question = "When was it built?"
+@pytest.mark.parametrize("question", ["When was it built?", "Did Dr. Lind see the U.S. navy?"])
+def test_a_question_is_told_from_its_passage(typed, question):
     parsed = load_task("qa").parse(typed.format(TEXT, question))
     assert parsed == {"passage": TEXT, "question": question}
+
+
+@pytest.mark.parametrize(
+    ("typed", "question"),
+    [
+        ("{}\n\nWho built it? Thanks!", "Who built it?"),
+        ('I read this: "{}" Who built it?', "Who built it?"),
+        ("Help me, please.\nWho built it?\n---\n{}", "Who built it?"),
+        ("Who knew? {}\nwho built it", "who built it"),
+        ("Is it old?\n{} When it rains, it leaks.", "Is it old?"),
+        ("{} It is plan B. Who built it?", "Who built it?"),
+        ("{} It is in the U.S. Did John F. White see it?", "Did John F. White see it?"),
+        ("{}\nName the fuel.", "Name the fuel."),
+    ],
+)
+def test_no_word_is_lost_around_a_question(typed, question):
+    text = typed.format(TEXT)
+    parsed = load_task("qa").parse(text)
+    assert parsed["question"] == question
+    assert parsed["passage"].split() == text.replace(question, "").split()
