@@ -4,9 +4,13 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from gpt.config import Fraction, RunConfig, Sources
+from gpt.config import Fraction, RunConfig, Sources, TrainConfig
 from gpt.model.shape import Shape
 from gpt.section import Section
+
+BATCH_TOKENS = (512, 1024, 2048)
+FEWEST_STEPS = 40
+"""An adapter learns more from a small data set in more, smaller steps."""
 
 
 class BaseConfig(Section):
@@ -46,7 +50,13 @@ class LoraConfig(Section):
     """Plain, rank-stabilised or weight-decomposed."""
 
 
+class TuningConfig(TrainConfig):
+    batch_tokens: PositiveInt = BATCH_TOKENS[-1]
+    """Tokens in one optimizer step; by default down to 512 for an adapter with little data."""
+
+
 class SftConfig(RunConfig):
+    train: TuningConfig = Field(default_factory=TuningConfig)
     task: str = "instruction"
     """`instruction`, `summarization`, `qa`, or an installed plugin."""
     method: Literal["lora", "full"] = "lora"
@@ -58,10 +68,10 @@ class SftConfig(RunConfig):
     @model_validator(mode="before")
     @classmethod
     def _fine_tuning_defaults(cls, keys: Any) -> Any:
-        """Small batches and AdamW."""
+        """AdamW, and closer looks at a shorter run."""
         defaults: dict[str, dict[str, Any]] = {
             "model": {},
-            "train": {"batch_tokens": 2048, "eval_every": 100, "checkpoint_every": 100},
+            "train": {"eval_every": 100, "checkpoint_every": 100},
             "optimizer": {"name": "adamw", "weight_decay": 0.0},
             "schedule": {"warmup_steps": 5},
         }
@@ -70,6 +80,14 @@ class SftConfig(RunConfig):
         return keys | {
             section: values | keys.get(section, {}) for section, values in defaults.items()
         }
+
+    def with_batch_for(self, tokens: int) -> Self:
+        """This config with `train.batch_tokens` suited to an epoch's `tokens`, if it is not set."""
+        if self.method == "full" or "batch_tokens" in self.train.model_fields_set:
+            return self  # a step over every weight costs too much to take more of them
+        fitting = (size for size in BATCH_TOKENS if size * FEWEST_STEPS <= tokens)
+        batch = {"batch_tokens": max(fitting, default=BATCH_TOKENS[0])}
+        return self.model_copy(update={"train": self.train.model_copy(update=batch)})
 
     def with_rate_for(self, base: Shape) -> Self:
         """This config with `optimizer.lr` filled in, if it is not set."""

@@ -46,6 +46,10 @@ class Dataset:
         return [row for bunch in self.bunches for row in bunch]
 
     @property
+    def tokens(self) -> int:
+        return sum(row.length for row in self.train)
+
+    @property
     def fingerprint(self) -> str:
         checksum = 0
         for row in self.train + self.validation:
@@ -92,10 +96,13 @@ def load_dataset(task: Task, config: ExamplesConfig, fitter: Fitter, seed: int) 
 
     def arranged(indices: list[int]) -> list[tuple[Example, Row]]:
         """Within one split, so that nothing of it gets into the examples of another."""
+        nonlocal too_long
         examples = [usable[index][0] for index in sorted(indices)]
-        if (made := task.arrange(examples)) is examples:
+        if (made := task.arrange(examples)) is examples:  # and so need no second fitting
             return [usable[index] for index in indices]
-        return [(example, fitted[0]) for example in made if (fitted := fitter.row(example))]
+        refitted = [(example, fitter.row(example)) for example in made]
+        too_long += sum(fitted is None for _, fitted in refitted)
+        return [(example, fitted[0]) for example, fitted in refitted if fitted]
 
     train, validation = map(arranged, learning)
     records = "".join(_as_line(usable[index][0], task, config.columns) for index in test)

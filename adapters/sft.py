@@ -2,7 +2,7 @@
 
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from adapters.dataset import Dataset, ExampleFeed, load_dataset
 from adapters.fitting import Fitter
 from adapters.manifest import Manifest, read_manifest, template_of
 from adapters.tasks import load_task
+from adapters.template import ChatTemplate
 from gpt.data.batches import Row
 from gpt.data.sources import public_name
 from gpt.model.store import WEIGHTS_FILE, StoredModel, describe_model, open_model
@@ -20,15 +21,29 @@ from gpt.train.checkpoints import Progress
 from gpt.train.job import Job
 from gpt.train.monitor import say
 from gpt.train.run import train
+from gpt.train.world import join_world
 
 TEST_FILE = "test.jsonl"
 SAMPLES = 2
 
 
-def dataset_for(config: SftConfig, base: StoredModel) -> Dataset:
-    max_length = min(config.data.max_length, base.shape.context)
-    fitter = Fitter(template_of(read_manifest(base.folder)), base.tokenizer, max_length)
-    return load_dataset(load_task(config.task), config.data, fitter, config.run.seed)
+class Tuning(NamedTuple):
+    """What a run starts from."""
+
+    config: SftConfig
+    """With the defaults that depend on the base and the data filled in."""
+    base: StoredModel
+    template: ChatTemplate
+    dataset: Dataset
+
+
+def open_tuning(config: SftConfig) -> Tuning:
+    base = open_model(config.model.base)
+    template = template_of(read_manifest(base.folder))
+    fitter = Fitter(template, base.tokenizer, min(config.data.max_length, base.shape.context))
+    dataset = load_dataset(load_task(config.task), config.data, fitter, config.run.seed)
+    config = config.with_rate_for(base.shape).with_batch_for(dataset.tokens)
+    return Tuning(config, base, template, dataset)
 
 
 def _prompt_of(row: Row) -> list[int]:
@@ -36,9 +51,9 @@ def _prompt_of(row: Row) -> list[int]:
     return prompt
 
 
-def fine_tuning_job(config: SftConfig) -> Job:
-    base, settings = open_model(config.model.base), config.train
-    dataset = dataset_for(config, base)
+def fine_tuning_job(tuning: Tuning) -> Job:
+    config, base, template, dataset = tuning
+    settings, fingerprint = config.train, base.fingerprint
     say(dataset.summary)
     feed = ExampleFeed(dataset, settings.batch_tokens, settings.eval_tokens, config.run.seed)
     # The dropout of pretraining was set for that corpus; an adapter has its own.
@@ -58,7 +73,6 @@ def fine_tuning_job(config: SftConfig) -> Job:
         Manifest(config.task, template, base_name, fingerprint, data, scores).write(folder)
         dataset.profile.write(folder)
 
-    fingerprint, template = base.fingerprint, template_of(read_manifest(base.folder))
     return Job(
         model=model,
         tokenizer=base.tokenizer,
@@ -83,15 +97,15 @@ def fine_tuning_job(config: SftConfig) -> Job:
 
 
 def fine_tune(config: SftConfig) -> Progress:
-    config = config.with_rate_for(open_model(config.model.base).shape)
-    return train(lambda: fine_tuning_job(config), config)
+    with join_world().together():
+        tuning = open_tuning(config)
+    return train(lambda: fine_tuning_job(tuning), tuning.config)
 
 
 def dry_run(config: SftConfig) -> str:
     """What a run would train on, without loading the model or writing anything."""
-    base = open_model(config.model.base)
-    dataset, settings = dataset_for(config, base), config.train
-    lengths = [row.length for row in dataset.train]
+    config, base, _, dataset = open_tuning(config)
+    settings, lengths = config.train, [row.length for row in dataset.train]
     feed = ExampleFeed(dataset, settings.batch_tokens, None, config.run.seed)
     row = dataset.train[0]
     runs = groupby(
@@ -102,9 +116,10 @@ def dry_run(config: SftConfig) -> str:
         [
             dataset.summary,
             f"tokens an example: median {np.median(lengths):,.0f}, longest {max(lengths):,}",
-            f"tokens an epoch: {sum(lengths):,}, of which "
+            f"tokens an epoch: {dataset.tokens:,}, of which "
             f"{sum(row.target_count for row in dataset.train):,} are trained on",
-            f"steps: {settings.max_steps or feed.steps_in(settings.epochs):,}",
+            f"steps: {settings.max_steps or feed.steps_in(settings.epochs):,}, "
+            f"of up to {settings.batch_tokens:,} tokens",
             "one example, with its trained tokens between [[ and ]]:\n",
             "".join(f"[[{text}]]" if trained else text for trained, text in shown),
         ]

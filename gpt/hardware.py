@@ -64,15 +64,19 @@ def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def total_memory() -> int:
+    """The host's or, in a container, its limit."""
+    total = int(psutil.virtual_memory().total)
+    with suppress(OSError, ValueError):
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
+
+
 def free_memory(device: torch.device) -> int:
-    """In a container, its limit counts and not the host's."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    free = int(psutil.virtual_memory().available)
-    with suppress(OSError, ValueError):
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        return min(free, limit - int(psutil.Process().memory_info().rss))
-    return free
+    left = total_memory() - psutil.Process().memory_info().rss
+    return int(min(psutil.virtual_memory().available, left))
 
 
 def pick_dtype(name: str, device: torch.device) -> torch.dtype:

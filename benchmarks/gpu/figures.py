@@ -11,7 +11,7 @@ import torch
 from adapters.assistant import Assistant
 from adapters.config import SftConfig
 from adapters.export import export
-from adapters.sft import fine_tune, fine_tuning_job
+from adapters.sft import fine_tune, fine_tuning_job, open_tuning
 from benchmarks import pretraining
 from benchmarks.common import native_dtype, random_adapters
 from benchmarks.gpu.bench import Bench
@@ -134,7 +134,7 @@ def fine_tuning(bench: Bench) -> Results:
         fine_tune(config)
         row, feed = (
             pretraining.summary(f"LoRA, {task}", read_metrics(config.run.dir)),
-            fine_tuning_job(config).feed,
+            fine_tuning_job(open_tuning(config)).feed,
         )
         steps = [sorted(feed.rows(step), key=lambda row: row.length) for step in range(12)]
         peer_step(steps[0])

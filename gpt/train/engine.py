@@ -120,7 +120,8 @@ class TrainingEngine:
         """Learn from one global batch. Returns this rank's part of the mean loss, still on its
         device: nothing here waits for the GPU.
         """
-        self.engine.train()
+        if not self.model.training:  # which visits every module
+            self.engine.train()
         self.optimizer.rate_factor = rate_factor
         total = torch.zeros((), device=self.world.device)
         for batch in batches:

@@ -3,11 +3,19 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import psutil
 import torch
 
 from gpt.errors import GraftError
-from gpt.hardware import CARDS, DTYPES, GIB, Card, default_device, find_card, pick_dtype
+from gpt.hardware import (
+    CARDS,
+    DTYPES,
+    GIB,
+    Card,
+    default_device,
+    find_card,
+    pick_dtype,
+    total_memory,
+)
 from gpt.train.sizing import CUDA_OVERHEAD, Workload, memory_advice
 
 ASSUMED_MFU = 0.4
@@ -97,7 +105,7 @@ def make_plan(workload: Workload, steps: int | None, device: str | None, ranks: 
     device = device or "cpu"
     if device == "cpu":
         dtype = pick_dtype(config.train.precision, torch.device("cpu"))
-        available = psutil.virtual_memory().total // ranks
+        available = total_memory() // ranks
         flops = ASSUMED_CPU_FLOPS_A_CORE * torch.get_num_threads()
         assumption = f"{flops / 1e9:.0f} GFLOP/s"
     elif card := find_card(device) or local_card:

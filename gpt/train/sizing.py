@@ -1,18 +1,17 @@
 """Fitting a run to its hardware: number format, micro-batch, and whether to compile."""
 
-from bisect import bisect_right
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 
-import psutil
 import torch
 
 from gpt.config import RunConfig
 from gpt.data.batches import passes_needed
 from gpt.data.shortlist import shortlist_size
 from gpt.errors import GraftError
-from gpt.hardware import GIB, missing_for_compiling, pick_dtype
+from gpt.hardware import GIB, missing_for_compiling, pick_dtype, total_memory
 from gpt.model.transformer import GPT, count_parameters
 from gpt.train.engine import Execution
 from gpt.train.groups import Group, group_parameters
@@ -24,8 +23,10 @@ CUDA_OVERHEAD = GIB
 """What the driver, the kernels and a desktop take before any tensor."""
 HEADROOM = 0.9
 """The share of memory that `auto` fills, which leaves the allocator room to fragment."""
-CPU_MICRO_TOKENS, CPU_ACTIVATION_BYTES = 4096, 2 * GIB
-"""A CPU gains nothing from more at once, and loses its caches."""
+CPU_MICRO_TOKENS, CPU_ACTIVATION_BYTES = 4096, GIB
+"""A CPU gains nothing from more at once, unless a pass has many gradients to add up."""
+STATE_BYTES = 16
+"""What a trained fp32 parameter takes with its gradient and Adam's state."""
 COMPILE_FROM_FLOPS = {"cuda": 1e15, "cpu": 1e14}
 """Roughly where the time saved passes the time that compiling takes."""
 
@@ -87,24 +88,26 @@ class Workload:
         # At stage 0 DeepSpeed unscales fp16 gradients that it has never scaled.
         stage = max(self.config.zero.stage, int(dtype == torch.float16))
 
-        def execution(sequences: int) -> Execution:
-            passes = passes_needed(settings.batch_tokens, sequences * length, ranks)
-            evened = passes_needed(settings.batch_tokens, passes * length, ranks)
-            return Execution(dtype, stage, evened * length, passes)
+        def passes_of(tokens: int) -> int:
+            return passes_needed(settings.batch_tokens, tokens, ranks)
+
+        def execution(passes: int) -> Execution:
+            return Execution(dtype, stage, passes_of(passes * length) * length, passes)
+
+        def fits(passes: int) -> bool:
+            needed = self.memory(execution(passes), ranks, device_type)
+            return sum(needed.values()) <= HEADROOM * budget
 
         if settings.micro_batch != "auto":
-            return execution(settings.micro_batch)
-        most = passes_needed(settings.batch_tokens, length, ranks)
+            return execution(passes_of(settings.micro_batch * length))
+        fewest, most = 1, passes_of(length)
         if device_type == "cpu":
-            fitting = CPU_ACTIVATION_BYTES / (self._block_bytes(dtype) * self.model.shape.layers)
-            most = min(most, max(1, int(min(fitting, CPU_MICRO_TOKENS)) // length))
-
-        def needed(sequences: int) -> int:
-            return sum(self.memory(execution(sequences), ranks, device_type).values())
-
-        if needed(most) <= HEADROOM * budget:
-            return execution(most)
-        return execution(max(1, bisect_right(range(1, most), HEADROOM * budget, key=needed)))
+            room = max(CPU_ACTIVATION_BYTES, STATE_BYTES * self.trainable)
+            fitting = room / (self._block_bytes(dtype) * self.model.shape.layers)
+            fewest = passes_of(max(length, min(int(fitting), CPU_MICRO_TOKENS)))
+        if fits(fewest):  # a single pass may fit where two, with their sum of gradients, do not
+            return execution(fewest)
+        return execution(bisect_left(range(most), True, lo=min(fewest + 1, most), key=fits))
 
     def fit_device(self, world: World) -> Execution:
         device = world.device
@@ -114,7 +117,7 @@ class Workload:
         elif dtype == torch.float16:
             raise GraftError("train.precision=float16 needs a GPU")
         else:
-            budget = psutil.virtual_memory().total // world.size
+            budget = total_memory() // world.size
         return self.fit(dtype, world.size, device.type, min(world.collect(budget)))
 
     def worth_compiling(

@@ -13,7 +13,7 @@ from adapters.assistant import Assistant, Voice
 from adapters.config import SftConfig
 from adapters.exchange import Exchange
 from adapters.manifest import Manifest
-from adapters.sft import fine_tuning_job
+from adapters.sft import fine_tuning_job, open_tuning
 from adapters.tasks import Message, Query
 from gpt.data.batches import collate
 from gpt.errors import GraftError
@@ -112,9 +112,8 @@ def test_the_head_and_embedding_get_no_adapter(adapters):
 
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_packed_loss_and_gradients_are_those_of_examples_one_by_one(sft_keys, method):
-    job = fine_tuning_job(
-        load_config(SftConfig, SFT_RECIPE, ["run.dir=unused", f"method={method}", *sft_keys])
-    )
+    config = load_config(SftConfig, SFT_RECIPE, ["run.dir=unused", f"method={method}", *sft_keys])
+    job = fine_tuning_job(open_tuning(config))
     rows = [row for step in range(8) for row in job.feed.rows(step)]
     trained = [p for p in job.model.parameters() if p.requires_grad]
     batch = collate(rows)
@@ -166,13 +165,13 @@ def test_a_fully_tuned_model_is_prompted_by_its_template_and_a_base_is_not(
     for model, expected in (
         (
             run_sft(tmp_path, *sft_keys, "method=full"),
-            "<|user|>\nA.\n\nQuestion: B?\n<|assistant|>\n",
+            "<|user|>\nIt rains.\n\nQuestion: Why?\n<|assistant|>\n",
         ),
-        (base, "x\n\ny\n\nA. B?"),
+        (base, "x\n\ny\n\nIt rains. Why?"),
     ):
         assistant = Assistant(model)
         earlier = [Message("user", "x"), Message("assistant", "y")]
-        query = Query(assistant.base.parse("A. B?"), earlier)
+        query = Query(assistant.base.parse("It rains. Why?"), earlier)
         exchange = Exchange(assistant.engine, assistant.base, query, Sampling())
         assert ASCII.decode(exchange.request().prompt) == expected
 
@@ -189,6 +188,21 @@ def test_a_fully_tuned_model_is_prompted_by_its_template_and_a_base_is_not(
 def test_the_default_rate_follows_the_method_and_the_base(keys, tied, rate):
     config = load_config(SftConfig, "lora-qa", keys.split())
     assert config.with_rate_for(Shape(tied_head=tied)).optimizer.lr == rate
+
+
+@pytest.mark.parametrize(
+    ("keys", "tokens", "batch"),
+    [
+        ("", 900, 512),
+        ("", 50_000, 1024),
+        ("", 10**8, 2048),
+        ("method=full", 900, 2048),
+        ("train.batch_tokens=2048", 900, 2048),
+    ],
+)
+def test_an_adapter_takes_smaller_steps_on_little_data(keys, tokens, batch):
+    config = load_config(SftConfig, "lora-qa", keys.split())
+    assert config.with_batch_for(tokens).train.batch_tokens == batch
 
 
 def test_unanswerable_questions_are_held_to_their_share_and_the_rest_counted(graft, tmp_path, base):
