@@ -1,5 +1,6 @@
 """What the benchmarks share: finding data, timing commands and reporting."""
 
+import argparse
 import json
 import os
 import platform
@@ -29,6 +30,12 @@ class Finished(NamedTuple):
     @property
     def cost(self) -> dict[str, float]:
         return {"seconds": self.seconds, "peak_mib": self.peak_mib}
+
+
+def options(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--untuned", action="store_true", help="use other models and data")
+    return parser
 
 
 def data(name: str) -> Path:
@@ -93,10 +100,18 @@ def remembered(path: Path, measure: Callable[..., Any], *arguments: object) -> A
     return json.loads(path.read_text())
 
 
-def report(name: str, rows: list[dict[str, Any]]) -> None:
+def read_text(name: str) -> str:
+    import fsspec
+
+    with fsspec.open(data(name), "rt", compression="infer", encoding="utf-8") as file:
+        return file.read()
+
+
+def report(name: str, rows: list[dict[str, Any]], untuned: bool = False) -> None:
     import cpuinfo
     import torch
 
+    name += "_untuned" * untuned
     machine = {
         "cpu": f"{cpuinfo.get_cpu_info()['brand_raw']}, {os.cpu_count()} cores",
         "python": platform.python_version(),

@@ -1,12 +1,13 @@
-"""`graft eval` on GPT-2 beside lm-evaluation-harness and transformers, as whole processes.
+"""`graft eval` beside lm-evaluation-harness and transformers, as whole processes.
 
-The arguments are the numbers of LAMBADA items, HellaSwag items and WikiText-2 windows.
+The arguments are the numbers of LAMBADA items, HellaSwag items and WikiText-2 windows. The
+model is GPT-2 or, with --untuned, SmolLM2-135M.
 """
 
 import json
 import sys
 
-from benchmarks.common import GRAFT, data, report, timed
+from benchmarks.common import GRAFT, SMOLLM, data, options, report, timed
 
 TASKS = {
     "lambada": ("lambada_test.jsonl.gz", "accuracy"),
@@ -15,12 +16,14 @@ TASKS = {
 }
 
 
-def main(limits: list[str]) -> None:
-    rows = []
+def main(limits: list[str], untuned: bool) -> None:
+    model, rows = SMOLLM if untuned else "openai-community/gpt2", []
     for (task, (name, metric)), limit in zip(TASKS.items(), limits, strict=True):
         exam = ["--task", task, "--data", data(name), "--limit", limit, "--dtype=float32", "--json"]
-        ours = timed(GRAFT, "eval", "openai-community/gpt2", *exam)
-        theirs = timed(sys.executable, "-m", "benchmarks.peers.harness", task, data(name), limit)
+        ours = timed(GRAFT, "eval", model, *exam)
+        theirs = timed(
+            sys.executable, "-m", "benchmarks.peers.harness", model, task, data(name), limit
+        )
         rows.append(
             {
                 "task": f"{task}, first {limit}",
@@ -32,8 +35,10 @@ def main(limits: list[str]) -> None:
             }
         )
         print(rows[-1], flush=True)
-    report("evaluation", rows)
+    report("evaluation", rows, untuned)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["500", "500", "20"])
+    parser = options(__doc__)
+    parser.add_argument("limits", nargs="*", default=["500", "500", "20"])
+    main(**vars(parser.parse_args()))

@@ -3,7 +3,6 @@
 A case is TASK[-full][:TOKENS[:ANSWERS]]. With --dir, what is finished there is not done again.
 """
 
-import argparse
 import json
 import shutil
 import sys
@@ -16,6 +15,7 @@ from benchmarks.common import (
     SMOLLM,
     data,
     native_dtype,
+    options,
     remembered,
     report,
     step_seconds,
@@ -28,21 +28,25 @@ FILES = {
     "summarization": ("dialogsum_train.jsonl", "dialogsum_test.jsonl"),
     "instruction": ("alpaca_9k.json.gz", "alpaca_gpt4_1k.json"),
 }
+UNTUNED_FILES = {  # of which the runs' own validation splits are the only test
+    "qa": "xquad_test.json",
+    "summarization": "scitldr_train.jsonl.gz",
+    "instruction": "chat_messages.json.gz",
+}
 SHOWN = ("exact_match", "f1", "rouge_l", "loss", "stopped")
 
 
 def write_rows(recipe: str, keys: list[str], tokens: int, path: Path) -> dict[str, int]:
     """The examples that make about `tokens` training tokens, for the peer."""
     from adapters.config import SftConfig
-    from adapters.sft import dataset_for
-    from gpt.model.store import open_model
+    from adapters.sft import open_tuning
     from launch.recipes import load_config
 
-    base, limit = open_model(SMOLLM), 300
+    limit = 300
     for _ in range(2):
-        config = load_config(SftConfig, recipe, [*keys, f"data.limit={limit}"])
-        dataset = dataset_for(config, base)
-        found = {"limit": limit, "tokens": sum(row.length for row in dataset.train)}
+        asked = load_config(SftConfig, recipe, [*keys, f"data.limit={limit}"])
+        config, _, _, dataset = open_tuning(asked)
+        found = {"limit": limit, "tokens": dataset.tokens}
         limit = round(limit * tokens / found["tokens"])
     content: dict[str, Any] = {
         name: [
@@ -50,7 +54,7 @@ def write_rows(recipe: str, keys: list[str], tokens: int, path: Path) -> dict[st
         ]
         for name, rows in (("train", dataset.train), ("validation", dataset.validation))
     }
-    content["rate"] = config.with_rate_for(base.shape).optimizer.lr
+    content["rate"] = config.optimizer.lr
     content["dtype"] = native_dtype()
     path.write_text(json.dumps(content))
     return found
@@ -79,12 +83,15 @@ def score(task: str, answers: int, result: Path | None, is_full: bool) -> dict[s
     return {name: scores[name] for name in SHOWN if name in scores}
 
 
-def run_case(case: str, folder: Path, at_once: int, *, scoring: bool) -> list[dict[str, Any]]:
+def run_case(
+    case: str, folder: Path, at_once: int, *, scoring: bool, untuned: bool
+) -> list[dict[str, Any]]:
     name, *sizes = case.split(":")
     tokens, answers = map(int, [*sizes, *("50000", "200")[len(sizes) :]])
     task, is_full = name.removesuffix("-full"), name.endswith("-full")
     recipe, method = f"lora-{task}", "full" if is_full else "lora"
-    keys, here = [f"data.path={data(FILES[task][0])}", f"method={method}"], folder / name
+    examples = data(UNTUNED_FILES[task] if untuned else FILES[task][0])
+    keys, here = [f"data.path={examples}", f"method={method}"], folder / name
     size = remembered(here / "size.json", write_rows, recipe, keys, tokens, here / "rows.json")
     keys.append(f"data.limit={size['limit']}")
     costs = {
@@ -112,7 +119,7 @@ def run_case(case: str, folder: Path, at_once: int, *, scoring: bool) -> list[di
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = options(__doc__)
     parser.add_argument("cases", nargs="*", default=[*FILES, "qa-full"])
     parser.add_argument("--dir", type=Path)
     parser.add_argument("--no-scores", action="store_true")
@@ -120,13 +127,13 @@ def main() -> None:
     parser.add_argument("--at-once", type=int, default=8 if shutil.which("nvidia-smi") else 1)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        folder, scoring = given.dir or Path(scratch), not given.no_scores
+        folder, scoring = given.dir or Path(scratch), not (given.no_scores or given.untuned)
         rows = [
             row
             for case in given.cases
-            for row in run_case(case, folder, given.at_once, scoring=scoring)
+            for row in run_case(case, folder, given.at_once, scoring=scoring, untuned=given.untuned)
         ]
-    report("fine_tuning", rows)
+    report("fine_tuning", rows, given.untuned)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ Without --small this is for a GPU. The seconds leave out the first step, which c
 given beside them, and evaluations.
 """
 
-import argparse
 import gc
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -14,8 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.common import data, report, step_seconds
+from benchmarks.common import data, options, report, step_seconds
 from benchmarks.peers import plain_gpt
+from benchmarks.untuned import OTHER_TEXT, SHORT_DOCUMENTS
 from gpt.config import PretrainConfig
 from gpt.data.corpus import open_corpus
 from gpt.data.windows import WindowFeed
@@ -162,16 +162,20 @@ def characters(folder: Path, text: Path, small: bool) -> Iterator[dict[str, Any]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = options(__doc__)
     parser.add_argument("--small", action="store_true")
-    small, tokens = parser.parse_args().small, [f"data.path={data('wikipedia')}"]
+    given = parser.parse_args()
+    corpus, text = (
+        (SHORT_DOCUMENTS, OTHER_TEXT) if given.untuned else ("wikipedia", "tinyshakespeare.txt")
+    )
+    small, tokens = given.small, [f"data.path={data(corpus)}"]
     with tempfile.TemporaryDirectory() as scratch:
         rows = [
             *speed(Path(scratch), tokens, small),
             *time_to_loss(Path(scratch), tokens, small),
-            *characters(Path(scratch), data("tinyshakespeare.txt"), small),
+            *characters(Path(scratch), data(text), small),
         ]
-    report("pretraining", rows)
+    report("pretraining", rows, given.untuned)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """`graft serve` beside transformers with peft, and beside llama.cpp, all through HTTP.
 
-Answers are greedy, from SmolLM2-135M with random adapters of rank 16. A speed is all new tokens
+Answers are greedy, with random adapters of rank 16. A speed is all new tokens
 over the time from sending the prompts to the last reply. llama.cpp must be on the PATH.
 """
 
@@ -23,7 +23,8 @@ from urllib.request import urlopen
 
 import aiohttp
 
-from benchmarks.common import GRAFT, SMOLLM, data, native_dtype, random_adapters, report, timed
+from benchmarks.common import GRAFT, data, native_dtype, options, random_adapters, report, timed
+from benchmarks.untuned import base_model
 
 SHORT, LONG = 15, 700
 """Words in a prompt."""
@@ -92,7 +93,7 @@ def server(*command: object) -> Iterator[tuple[Client, dict[str, float]]]:
                 time.sleep(0.1)
             client.ask(["a00"], ["Hello"], 1)
             row = {"first answer, s": time.perf_counter() - started}
-            while client.health().get("compiled") is False and "--no-compile" not in words:
+            while client.health().get("compiled") is False:
                 if time.perf_counter() - started > 600:
                     sys.exit("the server has not compiled in ten minutes")
                 time.sleep(0.5)
@@ -107,7 +108,8 @@ def measure(client: Client, names: Sequence[str]) -> dict[str, float]:
         "1 stream": client.speed(names[:1], 64, repeats=3),
         "12 streams": client.speed([*names[:3]] * 4, 64),
         "first token, ms": client.first_token_ms(names[0], SHORT, 5),
-        "long prompt, ms": client.first_token_ms(names[0], LONG, 2),
+        "150 words, ms": client.first_token_ms(names[0], 150, 3),
+        f"{LONG} words, ms": client.first_token_ms(names[0], LONG, 2),
     }
     print(row, flush=True)
     return row
@@ -135,31 +137,14 @@ def texts(replies: Sequence[Any]) -> list[str]:
     return [reply["choices"][0]["text"] for reply in replies]
 
 
-def first_tokens(folder: Path) -> None:
-    """Only the time to the first token, in which a compiled step has no part."""
-    (name,), rows = random_adapters(SMOLLM, folder, 1), []
-    peft = [sys.executable, "-m", "benchmarks.peers.peft_server", SMOLLM, folder]
-    ours = [GRAFT, "serve", SMOLLM, "--adapters", folder, "--no-page", "--no-compile"]
-    commands = {
-        "transformers + peft": [*peft, "{port}", native_dtype()],
-        "Graft": [*ours, "--port={port}"],
-    }
-    for label, command in commands.items():
-        with server(*command) as (client, row):
-            times = {
-                f"{n} words, ms": client.first_token_ms(name, n, 3) for n in (SHORT, 150, LONG)
-            }
-            rows.append({"server": label} | row | times)
-    report("first_tokens", rows)
-
-
-def main(folder: Path) -> None:
+def main(folder: Path, untuned: bool) -> None:
+    base = base_model(folder, untuned)
     adapters, dtype, rows = folder / "adapters", native_dtype(), {}
-    names = random_adapters(SMOLLM, adapters, 32)
+    names = random_adapters(base, adapters, 32)
     for name in names[:3]:  # the peer starts with only those that it is asked for
         shutil.copytree(adapters / name, folder / "three" / name)
-    ours, mixed = [GRAFT, "serve", SMOLLM, "--no-page", "--port={port}"], names[:3] * 3
-    peft = [sys.executable, "-m", "benchmarks.peers.peft_server", SMOLLM, folder / "three"]
+    ours, mixed = [GRAFT, "serve", base, "--no-page", "--port={port}"], names[:3] * 3
+    peft = [sys.executable, "-m", "benchmarks.peers.peft_server", base, folder / "three"]
     with server(*peft, "{port}", dtype) as (client, row):
         rows["transformers + peft"] = row | measure(client, names)
         prompts = client.prompts("alike", len(mixed), SHORT)
@@ -178,7 +163,7 @@ def main(folder: Path) -> None:
         rows["Graft, int8"] = row | measure(client, names)
         rows["Graft, int8, no adapter"] = measure(client, ["base"] * 3)
     if shutil.which("llama-server"):
-        timed(GRAFT, "export", SMOLLM, "--format=gguf", "--dtype=float16", "--out", folder / "f16")
+        timed(GRAFT, "export", base, "--format=gguf", "--dtype=float16", "--out", folder / "f16")
         quantize = ["llama-quantize", folder / "f16", folder / "q8", "Q8_0"]
         subprocess.run(quantize, check=True, capture_output=True)
         llama = ["llama-server", "-m", folder / "q8", "-np", 12, "-c", 24576, "--log-disable"]
@@ -187,9 +172,9 @@ def main(folder: Path) -> None:
     peer = dict(rows["transformers + peft"])
     for row in rows.values():
         row |= {f"{name} / peft": row[name] / peer[name] for name in ("1 stream", "12 streams")}
-    report("serving", [{"server": name} | row for name, row in rows.items()])
+    report("serving", [{"server": name} | row for name, row in rows.items()], untuned)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        (first_tokens if sys.argv[1:] == ["first-tokens"] else main)(Path(scratch))
+        main(Path(scratch), options(__doc__).parse_args().untuned)

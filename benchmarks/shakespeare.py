@@ -1,15 +1,19 @@
 """`shakespeare-cpu` beside nanoGPT's CPU recipe, each as a whole process.
 
-The argument is a checkout of github.com/karpathy/nanoGPT whose character data is prepared.
+The argument is a checkout of github.com/karpathy/nanoGPT.
 """
 
 import os
+import pickle
 import re
 import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.common import GRAFT, data, report, timed
+import numpy as np
+
+from benchmarks.common import GRAFT, data, options, read_text, report, timed
+from benchmarks.untuned import OTHER_TEXT
 from gpt.run_folder import read_metrics
 
 # The settings for a CPU in nanoGPT's README.
@@ -20,13 +24,24 @@ NANOGPT = (
 )
 
 
-def main(checkout: Path) -> None:
+def write_for_nanogpt(text: str, folder: Path) -> None:
+    characters, ids = np.unique(list(text), return_inverse=True)
+    train, val = np.split(ids.astype(np.uint16), [len(ids) * 9 // 10])
+    train.tofile(folder / "train.bin")
+    val.tofile(folder / "val.bin")
+    (folder / "meta.pkl").write_bytes(pickle.dumps({"vocab_size": len(characters)}))
+
+
+def main(checkout: Path, untuned: bool) -> None:
+    text = OTHER_TEXT if untuned else "tinyshakespeare.txt"
     with tempfile.TemporaryDirectory() as folder:
         os.environ["GRAFT_CACHE"] = f"{folder}/cache"  # so that our time includes tokenizing
-        keys = [f"data.path={data('tinyshakespeare.txt')}", f"run.dir={folder}/run"]
+        keys = [f"data.path={data(text)}", f"run.dir={folder}/run"]
         ours = timed(GRAFT, "pretrain", "--config", "shakespeare-cpu", *keys)
         last = read_metrics(Path(folder, "run"))[-1]
-        theirs = timed(sys.executable, *NANOGPT.split(), f"--out_dir={folder}/out", cwd=checkout)
+        write_for_nanogpt(read_text(text), Path(folder))
+        places = [f"--dataset={folder}", f"--out_dir={folder}/out"]
+        theirs = timed(sys.executable, *NANOGPT.split(), *places, cwd=checkout)
     their_loss = float(re.findall(r"val loss ([\d.]+)", theirs.output)[-1])
     runs = [
         ("nanoGPT", 2000 * 12 * 64, their_loss, theirs),
@@ -44,8 +59,11 @@ def main(checkout: Path) -> None:
             }
             for name, tokens, loss, run in runs
         ],
+        untuned,
     )
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    parser = options(__doc__)
+    parser.add_argument("checkout", type=Path)
+    main(**vars(parser.parse_args()))

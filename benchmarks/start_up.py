@@ -4,7 +4,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.common import GRAFT, SMOLLM, native_dtype, random_adapters, report, timed
+from benchmarks.common import GRAFT, native_dtype, options, random_adapters, report, timed
+from benchmarks.untuned import base_model
 
 PEER = """
 import sys, pathlib, transformers
@@ -18,16 +19,15 @@ print(tokenizer.decode(generate(model, ["a00"], **inputs, max_new_tokens=int(tok
 PROMPT = "Once upon a time"
 
 
-def main(folder: Path) -> None:
-    (name,) = random_adapters(SMOLLM, folder, 1)
+def main(scratch: Path, untuned: bool) -> None:
+    base, folder = base_model(scratch, untuned), scratch / "adapters"
+    (name,) = random_adapters(base, folder, 1)
     rows = [{"command": "graft --help", "Graft, s": timed(GRAFT, "--help").seconds}]
     for tokens in (8, 200):
         settings = [f"--max-new-tokens={tokens}", "--temperature=0", "--repetition-penalty=1"]
-        ours = timed(GRAFT, "generate", SMOLLM, PROMPT, "--adapter", folder / name, *settings)
+        ours = timed(GRAFT, "generate", base, PROMPT, "--adapter", folder / name, *settings)
         templated = f"<|user|>\n{PROMPT}\n<|assistant|>\n"
-        theirs = timed(
-            sys.executable, "-c", PEER, SMOLLM, folder, native_dtype(), templated, tokens
-        )
+        theirs = timed(sys.executable, "-c", PEER, base, folder, native_dtype(), templated, tokens)
         rows.append(
             {
                 "command": f"graft generate, {tokens} tokens",
@@ -37,9 +37,9 @@ def main(folder: Path) -> None:
                 "same text": ours.output.strip() == theirs.output.strip(),
             }
         )
-    report("start_up", rows)
+    report("start_up", rows, untuned)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+        main(Path(scratch), options(__doc__).parse_args().untuned)

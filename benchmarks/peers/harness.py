@@ -1,4 +1,4 @@
-"""GPT-2 scored by lm-evaluation-harness's own model class: `python -m ... TASK FILE LIMIT`.
+"""Scores by lm-evaluation-harness's own model class: `python -m ... MODEL TASK FILE LIMIT`.
 
 Its task definitions load from the hub, so the requests are built here, as they build them. The
 perplexity is transformers' own loss, on windows that do not overlap.
@@ -16,9 +16,9 @@ import torch
 from lm_eval.models.huggingface import HFLM
 
 
-def main(task: str, path: str, limit: str) -> None:
+def main(model: str, task: str, path: str, limit: str) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    scorer = HFLM("openai-community/gpt2", device=device, batch_size=8, dtype="float32")
+    scorer = HFLM(model, device=device, batch_size=8, dtype="float32")
 
     def likelihoods(pairs: list[tuple[str, str]]) -> list[tuple[float, bool]]:
         return scorer.loglikelihood(
