@@ -73,6 +73,6 @@ class Assistant:
         if adapter is None:
             return self.base
         stored = open_adapter(adapter)
-        stored.check_base(self.stored)
+        stored.check_base(self.fingerprint)
         load_task(stored.manifest.task)  # a missing plugin should fail now, not at a request
         return Voice(stored.manifest, self.switchboard.load(stored), read_profile(stored.folder))

@@ -25,7 +25,7 @@ class TaskResult:
 
 def _fitted_request(example: Example, fitter: Fitter, sampling: Sampling, voice: Voice) -> Request:
     context = fitter.max_length
-    prompt = fitter.prompt(example, context - min(sampling.max_new_tokens, context // 4))
+    prompt = fitter.prompt(example, fitter.room_beside(sampling.max_new_tokens))
     if prompt is None:
         raise PromptTooLongError(fitter.length(example.prompt), context)
     start = len(fitter.template.encode(prompt, fitter.tokenizer)[0])

@@ -63,7 +63,7 @@ class Exchange:
             raise GraftError(f"the {self.task.inputs[-1].label.lower()} is empty")
         template = template_of(self.voice.manifest)
         fitter = Fitter(template, tokenizer, context)
-        room = context - min(self.sampling.max_new_tokens, context // 4)
+        room = fitter.room_beside(self.sampling.max_new_tokens)
 
         def fits(messages: Sequence[Message]) -> bool:
             return fitter.length(messages) <= room

@@ -28,7 +28,7 @@ def export(
     if stored and not merge:
         if kind == "gguf" or family == "gpt2":  # GPT-2 has one matrix where we have three
             raise GraftError("in GGUF and in GPT-2 an adapter must be merged: leave out --separate")
-        stored.check_base(base)
+        stored.check_base(base.fingerprint)
     manifest = stored.manifest if stored else read_manifest(base.folder)
     template = manifest.template.as_jinja(base.tokenizer) if manifest else None
     with creating(out) as scratch:

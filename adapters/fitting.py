@@ -27,6 +27,10 @@ class Fitter:
             return characters
         return len(self.template.encode(messages, self.tokenizer)[0])
 
+    def room_beside(self, answer_tokens: int) -> int:
+        """For a prompt. An answer is promised no more than a quarter of the context."""
+        return self.max_length - min(answer_tokens, self.max_length // 4)
+
     def prompt(self, example: Example, room: int, around: str = "") -> list[Message] | None:
         """The prompt in at most `room` tokens, with its passage cut to the part near `around`."""
         messages = list(example.prompt)

@@ -25,7 +25,7 @@ def merged_model(base: StoredModel, adapter: StoredAdapter | None) -> GPT:
     """In fp32, which small updates need in order not to be rounded away."""
     model = base.load()
     if adapter:
-        adapter.check_base(base)
+        adapter.check_base(base.fingerprint)
         linears = lora.block_linears(model)
         for name, update in layer_updates(adapter, linears).items():
             linears[name].weight.copy_(update.merged(linears[name].weight))

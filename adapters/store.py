@@ -12,7 +12,7 @@ from adapters.manifest import Manifest, read_manifest
 from gpt.errors import GraftError
 from gpt.hub import local_folder
 from gpt.model.huggingface import our_names_for_gpt2
-from gpt.model.store import StoredModel, read_tensors
+from gpt.model.store import read_tensors
 from gpt.run_folder import IDENTITY_FILE, result_of
 
 # peft options that change the arithmetic in ways that the weights alone do not show.
@@ -48,8 +48,8 @@ class StoredAdapter:
             weights.update(zip(names, parts, strict=True))
         return weights
 
-    def check_base(self, base: StoredModel) -> None:
-        if self.manifest.base_fingerprint not in (None, base.fingerprint):
+    def check_base(self, fingerprint: str) -> None:
+        if self.manifest.base_fingerprint not in (None, fingerprint):
             raise GraftError(
                 f"the adapter {self.name} was trained on another base model "
                 f"({self.manifest.base_name}, fingerprint {self.manifest.base_fingerprint})"

@@ -62,11 +62,14 @@ class Catalog:
             for can_search in (False, True)
         ]
 
-    def pick(self, name: str, text: str, can_search: bool, has_tools: bool = False) -> Route:
+    def check(self, name: str) -> None:
         if name not in self.names:
             raise UnknownModelError(
                 f"there is no model {name!r:.80}; there are {', '.join(self.names)}"
             )
+
+    def pick(self, name: str, text: str, can_search: bool, has_tools: bool = False) -> Route:
+        self.check(name)
         if name != AUTO:
             return Route(name, 1.0)
         if has_tools and (caller := self._first("tools")):

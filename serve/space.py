@@ -72,7 +72,7 @@ def export_space(model: str, adapters: str | None, index: Path | None, out: Path
         copy_public(base.folder, folder / "weights" / "base")
         (folder / "weights" / "adapters").mkdir()
         for name, adapter in stored.items():
-            adapter.check_base(base)
+            adapter.check_base(base.fingerprint)
             copy_public(adapter.folder, target := folder / "weights" / "adapters" / adapter.name)
             if Path(name, METRICS_FILE).exists():
                 shutil.copy(Path(name, METRICS_FILE), target)

@@ -62,9 +62,11 @@ class CompletionBody(Body):
     echo: Literal[False] | None = None
     suffix: Literal[""] | None = None
 
-    @property
-    def text(self) -> str:
-        return self.prompt if isinstance(self.prompt, str) else self.prompt[0]
+    def conversation(self) -> list[Message]:
+        return [Message("user", self.prompt if isinstance(self.prompt, str) else self.prompt[0])]
+
+    def functions(self) -> list[Function]:
+        return []
 
 
 class Named(BaseModel):

@@ -16,7 +16,7 @@ from adapters.exchange import Exchange, check_size
 from adapters.fitting import MAX_CHARS_PER_TOKEN
 from adapters.retrieval.index import search_of
 from adapters.routing import Route
-from adapters.tasks import Message, Query, load_task
+from adapters.tasks import Query, load_task
 from gpt.errors import GraftError
 from gpt.generate.engine import PromptTooLongError
 from gpt.generate.request import Request, continuation_prompt
@@ -68,18 +68,14 @@ class Completions:
             place = ".".join(map(str, problem["loc"])) or "the body"
             raise GraftError(f"{place:.100}: {problem['msg']}") from None
         catalog, engine = self.shelf.catalog, self.worker.engine
-        is_chat = isinstance(body, ChatBody)
-        if isinstance(body, ChatBody):
-            messages, functions = body.conversation(), body.functions()
-        else:
-            messages, functions = [Message("user", body.text)], []
+        messages, functions = body.conversation(), body.functions()
         texts = [*(content for _, content in messages), *(one.describe() for one in functions)]
         check_size(texts, MAX_CHARS_PER_TOKEN * engine.context)
         asked = Query.of(messages, lambda text: {"text": text}).inputs["text"]
         route = catalog.pick(body.model, asked, catalog.index is not None, bool(functions))
         voice = catalog.voices[route.name]
         sampling = body.sampling(voice)
-        if not is_chat and body.model != AUTO:
+        if isinstance(body, CompletionBody) and body.model != AUTO:
             prompt = continuation_prompt(engine.tokenizer, asked)
             return Plan(body, route, Request(prompt, sampling, voice.adapter), None)
         task = voice.task
@@ -126,15 +122,16 @@ async def _stream(reply: Reply, body: Body, send: Send) -> None:
 
 
 async def _models(shelf: Shelf, request: requests.Request) -> Response:
-    listed = {
-        name: {"id": name, "object": "model", "created": 0, "owned_by": "graft"}
-        for name in shelf.catalog.names
-    }
+    def entry(name: str) -> dict[str, object]:
+        return {"id": name, "object": "model", "created": 0, "owned_by": "graft"}
+
     if (name := request.path_params.get("name")) is None:
-        return JSONResponse({"object": "list", "data": list(listed.values())})
-    if name not in listed:
-        return _refusal_of(UnknownModelError(f"there is no model {name!r:.80}"))
-    return JSONResponse(listed[name])
+        return JSONResponse({"object": "list", "data": list(map(entry, shelf.catalog.names))})
+    try:
+        shelf.catalog.check(name)
+    except UnknownModelError as error:
+        return _refusal_of(error)
+    return JSONResponse(entry(name))
 
 
 def api_routes(shelf: Shelf, worker: Worker) -> list[routing.BaseRoute]:
