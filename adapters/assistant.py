@@ -50,9 +50,11 @@ class Voice:
         return self.task.parse(text) if self.task else {"text": text}
 
 
-def start_engine(model: GPT, tokenizer: Tokenizer, int8: bool) -> tuple[Engine, Switchboard]:
+def start_engine(
+    model: GPT, tokenizer: Tokenizer, int8: bool, may_round: bool = False
+) -> tuple[Engine, Switchboard]:
     """This changes `model` into one that can only be read from."""
-    compact_weights(model.requires_grad_(False), int8)
+    compact_weights(model.requires_grad_(False), int8, may_round)
     switchboard, on_gpu = Switchboard(model), model.device.type == "cuda"
     return Engine(model, tokenizer, adapters=switchboard, graphed=on_gpu), switchboard
 
@@ -64,7 +66,8 @@ class Assistant:
         self.tokenizer = self.stored.tokenizer
         self.model = self.stored.load(pick_dtype(dtype, device)).to(device)
         self.fingerprint = self.stored.fingerprint  # read now: a run may replace the files
-        self.engine, self.switchboard = start_engine(self.model, self.tokenizer, int8)
+        may_round = dtype == "auto"  # to fp16, three bits finer than what `auto` takes on a GPU
+        self.engine, self.switchboard = start_engine(self.model, self.tokenizer, int8, may_round)
         self.engine.decode.use_library()
         self.base = Voice(read_manifest(self.stored.folder), None, read_profile(self.stored.folder))
 

@@ -124,6 +124,6 @@ def report(name: str, rows: list[dict[str, Any]], untuned: bool = False) -> None
     for row in rows:
         cells = (row.get(column, "") for column in columns)
         table.add_row(*(f"{cell:,.3f}" if isinstance(cell, float) else str(cell) for cell in cells))
-    Console(width=180).print(table)
+    Console(width=220).print(table)
     RESULTS.mkdir(exist_ok=True)
     (RESULTS / f"{name}.json").write_text(json.dumps({"machine": machine, "rows": rows}, indent=2))

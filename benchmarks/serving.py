@@ -149,7 +149,7 @@ def main(folder: Path, untuned: bool) -> None:
         rows["transformers + peft"] = row | measure(client, names)
         prompts = client.prompts("alike", len(mixed), SHORT)
         alone = [texts(client.ask([m], [p], 24))[0] for m, p in zip(mixed, prompts, strict=True)]
-    with server(*ours, "--adapters", adapters) as (client, row):
+    with server(*ours, "--adapters", adapters, "--dtype", dtype) as (client, row):
         rows["Graft"] = row | measure(client, names)
         client.ask(names, ["Load"] * 32, 1)
         rows["Graft"] |= {
@@ -159,6 +159,9 @@ def main(folder: Path, untuned: bool) -> None:
         with swapping(adapters):
             same = sum(map(str.__eq__, texts(client.ask(mixed, prompts, 24)), alone))
         rows["Graft"]["as peft alone"] = f"{same} of {len(alone)}"
+    if untuned:  # whose weights have 32 bits, which the default rounds
+        with server(*ours, "--adapters", folder / "three") as (client, row):
+            rows["Graft, dtype auto"] = row | measure(client, names)
     with server(*ours, "--adapters", folder / "three", "--int8") as (client, row):
         rows["Graft, int8"] = row | measure(client, names)
         rows["Graft, int8, no adapter"] = measure(client, ["base"] * 3)

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate, pairwise
 from typing import Any
 from weakref import WeakValueDictionary
@@ -66,21 +66,26 @@ class CompactLinear(nn.Module):
 class PackedLinear(CompactLinear):
     """Laid out once for a CPU kernel, which a plain product does again on every call."""
 
-    def __init__(self, linear: nn.Linear) -> None:
+    def __init__(self, linear: nn.Linear, may_round: bool = False) -> None:
+        """Weights in fp16 are read twice as fast, and most published ones lose nothing by it."""
         super().__init__(linear)
+        self.may_round = may_round
         self.product = self.pack(linear.weight.detach())
         self.handle = torch.tensor(id(self.product))
         _products[id(self.product)] = self.product
 
     def pack(self, weight: Tensor) -> Product:
+        rounded = weight.half().float()
+        error = (rounded - weight).abs().max()
+        is_halved = error.isfinite() if self.may_round else error <= 1e-7
+        weight = rounded if is_halved else weight
         blocked = torch.ops.mkldnn._reorder_linear_weight(weight, FEW_ROWS)
 
         def in_full(x: Tensor) -> Tensor:
             return torch.ops.mkldnn._linear_pointwise(x, blocked, None, "none", [], "")
 
-        if (weight.half() - weight).abs().max() > 1e-7:
+        if not is_halved:
             return in_full
-        # Published models were stored in 16 bits, so a copy of half the size loses nothing.
         halves = torch.ops.quantized.linear_prepack_fp16(weight, None)
         few = FEW_ROWS * self.in_features
         in_halves = _kernel(torch.ops.quantized.linear_dynamic_fp16)
@@ -163,7 +168,7 @@ class Share(nn.Module):
         return self.whole.weight[self.start : self.stop]
 
 
-def _joined(linears: list[Any], kind: type[CompactLinear]) -> list[Share]:
+def _joined(linears: list[Any], kind: Callable[[nn.Linear], CompactLinear]) -> list[Share]:
     """One product in place of several, since starting one costs as much as doing it."""
     ends = list(accumulate((linear.out_features for linear in linears), initial=0))
     stacked = nn.Linear(linears[0].in_features, ends[-1], bias=False, device="meta")
@@ -174,14 +179,14 @@ def _joined(linears: list[Any], kind: type[CompactLinear]) -> list[Share]:
     return [Share(whole, pending, start, stop) for start, stop in pairwise(ends)]
 
 
-def compact_weights(model: GPT, int8: bool) -> None:
+def compact_weights(model: GPT, int8: bool, may_round: bool = False) -> None:
     """Replace the linear layers of a model that will only be read from."""
     can_pack = model.device.type == "cpu" and "fbgemm" in torch.backends.quantized.supported_engines
-    kind: type[CompactLinear]
+    kind: Callable[[nn.Linear], CompactLinear]
     if int8:
         kind = PackedInt8Linear if can_pack else Int8Linear
     elif can_pack and model.dtype == torch.float32 and model.shape.width > SMALL_WIDTH:
-        kind = PackedLinear
+        kind = partial(PackedLinear, may_round=may_round)
     else:
         return
     for block in model.model.layers:

@@ -1,4 +1,5 @@
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -105,7 +106,13 @@ def test_penalties_act_on_the_answer_so_far():
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
-    ("kind", "error"), [(PackedLinear, 1e-5), (PackedInt8Linear, 0.03), (Int8Linear, 0.01)]
+    ("kind", "error"),
+    [
+        (PackedLinear, 1e-5),
+        (partial(PackedLinear, may_round=True), 1e-3),
+        (PackedInt8Linear, 0.03),
+        (Int8Linear, 0.01),
+    ],
 )
 @torch.no_grad()
 def test_compact_weights_give_each_row_the_plain_product(kind, error, stored):
@@ -117,6 +124,7 @@ def test_compact_weights_give_each_row_the_plain_product(kind, error, stored):
     compact, expected = kind(linear), linear(x)
     assert ((compact(x) - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < error
     torch.testing.assert_close(compact(x)[1:], compact(x[1:]))
+    torch.testing.assert_close(compact(x.repeat(9, 1, 1))[1:3], compact(x[1:]))  # another kernel
     assert (compact.weight - linear.weight).norm() / linear.weight.norm() < error
 
 
@@ -204,3 +212,10 @@ def test_sampling_follows_the_distribution_of_transformers(top_k, top_p, min_p, 
     counts = Counter(choose(logits.repeat(2000, 1), [sampler] * 2000))
     assert expected[list(counts)].min() > 0
     assert max(abs(counts[token] / 2000 - expected[token]) for token in range(400)) < 0.04
+
+
+@torch.no_grad()
+def test_a_weight_past_the_range_of_fp16_is_not_rounded():
+    linear, x = torch.nn.Linear(64, 8, bias=False), torch.randn(1, 64)
+    linear.weight[0, 0] = 1e6
+    torch.testing.assert_close(PackedLinear(linear, may_round=True)(x), linear(x))
