@@ -46,7 +46,8 @@ def _form(text: str) -> tuple[int, int, int]:
     opening = 2 if is_heading else 3 if ":" in first else 0
     ending = 3 if tail.endswith(":") else 2 if "\n\n" in tail else 0
     if (question := find_question(text)) and not is_spoken(text, question):
-        opening, ending = (0, 1) if question.stop >= len(text) - SIGN_OFF_CHARS else (1, 0)
+        closes = question.stop >= len(text) - SIGN_OFF_CHARS
+        opening, ending = int(question.start == 0 or not closes), int(closes)
     return bisect(LENGTHS, len(text)), opening, ending
 
 

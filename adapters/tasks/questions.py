@@ -2,40 +2,59 @@
 
 import re
 
-MAX_CHARS = 300
+MAX_CHARS, MAX_LABELLED_CHARS = 300, 2000
 """Of a question, with the words that lead up to it."""
 SIGN_OFF_CHARS = 40
 """What may follow a closing question, such as "Thanks!"."""
 
-_LABEL = re.compile(r"(?i)\b(question|q):")
-# The dot of "U.S." or "Dr." ends no sentence, unless a question word follows.
-_SENTENCE_END = re.compile(
-    r"""(?<!\b[A-Za-z])(?<!\b[DMS][rt])[.!?]["'”]?\s"""
-    r"|[.!?]\s(?=(Wh(at|o|en|ere|ich|y)|How|Is|Are|Was|Were|Do|Does|Did|Can)\b)"
+_LABEL = re.compile(r"(?i)\b(question|q):\s*")
+_ASKING = r"(?i:((in|on|at|to|by|for|from) )?(wh(at|o|om|ose|en|ere|ich|y)|how)\b)"
+_VERB = r"(Is|Are|Was|Were|Do|Does|Did|Can)\b"
+_ANY_STOP = r"""[.!?]["'”]?\s+"""
+# The dot of "U.S." or "Dr." ends no sentence, unless a question opens after it.
+_SURE_STOP = (
+    rf"(?<![ .][A-Za-z])(?<!\b(Mr|Ms|Dr|St|No|vs))(?<!\b(Mrs|Inc|Ltd)){_ANY_STOP}"
+    rf"|{_ANY_STOP}(?={_ASKING}|{_VERB})"
 )
-_ASKING = re.compile(r"(?i)\s*(wh(at|o|om|ose|en|ere|ich|y)|how)\b")
 _SPEECH = re.compile(r"(?im)^(?!(question|q|answer|a|context|passage|text|source):)\S+: ")
+
+
+def _after_label(text: str, stop: int) -> int:
+    """Where a labelled question that ends at `stop` begins, or 0."""
+    ends = [label.end() for label in _LABEL.finditer(text, max(0, stop - MAX_LABELLED_CHARS), stop)]
+    is_one = ends and not re.search(r"\n\n|\?\s*\n|\?.{300}", text[ends[-1] : stop])
+    return ends[-1] if is_one else 0
 
 
 def _start(text: str, stop: int) -> int:
     """Of the question that ends at `stop`: after its label, or else its line or its sentence."""
     earliest = max(0, stop - MAX_CHARS)
-    line = text.rfind("\n", earliest, stop) + 1
-    if labels := list(_LABEL.finditer(text, line or earliest, stop)):
-        return labels[-1].end()
-    ends = [found.end() for found in _SENTENCE_END.finditer(text, earliest, stop - 1)]
-    return line or (ends[-1] if ends else 0)
+    if start := _after_label(text, stop) or text.rfind("\n", earliest, stop) + 1:
+        return start
+    is_opening = stop < len(text) - SIGN_OFF_CHARS
+    for pattern in (_SURE_STOP,) if is_opening else (_SURE_STOP, _ANY_STOP):
+        if stops := list(re.compile(pattern).finditer(text, earliest, stop)):
+            return stops[-1].end()
+    return 0
+
+
+def _stop(text: str) -> int:
+    """Of the question, from the surest sign to the weakest; 0 if there is none."""
+    closing = text.rfind("?", -SIGN_OFF_CHARS) + 1
+    if closing == len(text) or _after_label(text, closing or len(text)):
+        return closing or len(text)
+    if first_line := re.match(rf"{_ASKING}.{{0,{MAX_CHARS}}}\?(?= *\n)", text):
+        return first_line.end()
+    if closing:
+        return closing
+    if text[-1].isalnum() and re.match(_ASKING, text[_start(text, len(text)) :]):
+        return len(text)
+    return text.find("?", 0, MAX_CHARS) + 1
 
 
 def find_question(text: str) -> slice | None:
     """Where a question opens or closes `text`."""
-    stop = text.rfind("?", -SIGN_OFF_CHARS) + 1
-    last = _start(text, len(text))
-    is_labelled = text[:last].endswith(":")
-    if not stop and (is_labelled or (_ASKING.match(text, last) and not text.endswith("."))):
-        stop = len(text)
-    stop = stop or text.rfind("?", 0, MAX_CHARS) + 1
-    return slice(_start(text, stop), stop) if stop else None
+    return slice(_start(text, stop), stop) if (stop := _stop(text)) else None
 
 
 def is_spoken(text: str, question: slice) -> bool:

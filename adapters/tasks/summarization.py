@@ -9,11 +9,15 @@ from gpt.generate.sampling import Sampling
 
 CUE = (
     r"\b(tl;?dr|summ?[ae]r(y|ies|i[sz]\w+)|sum (\w+ )?up|recap|gist|synopsis|condense|shorten"
-    r"|(boil|cut|trim) (\w+ )?down|rundown|overview|digest|upshot|brief(er|ly)|shorter"
-    r"|short(er)? version|in (short|brief|a nutshell)|takeaways?|essentials|highlights"
-    r"|(main|key|important) (point|idea|finding|part|bit)s?|bullets|bottom line|one-liner"
-    r"|what('?s| is) (this|it|that) (all )?(about|saying)|too long"
+    r"|(boil|cut|trim) (\w+ )?down|rundown|overview|digest|upshot|briefer|shorter"
+    r"|short(er)? version|in (short|brief|a nutshell)|(main|key) (point|idea|takeaway)s?"
     r"|in (one|a|two|a few) (sentence|line|word)s?)\b"
+)
+# These ask for a summary too, but are ordinary prose too often to be taken off a text.
+HINT = (
+    r"\b(takeaways|(me|just|need|want|to) the (essentials|highlights|bottom line)"
+    r"|(main|key|important) (parts|bits|findings)|(in|as|few|\d) bullet|tell me briefly"
+    r"|what('?s| is) (this|it|that) (all )?(about|saying))"
 )
 # A short clause with the cue in it, before or after the text.
 _REQUEST = rf"[^\n.!?:]{{0,50}}{CUE}[^\n.!?:]{{0,60}}"
@@ -47,7 +51,7 @@ class Summarization(Task):
         "Write a short summary.\n\n{text}",
         "What is the gist of this?\n\n{text}",
     )
-    cue = CUE
+    cue = f"{CUE}|{HINT}"
 
     def parse(self, text: str) -> dict[str, str]:
         """The text without the words that ask for its summary."""

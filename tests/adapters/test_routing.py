@@ -1,4 +1,6 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from adapters.routing import Profile, Router, read_profile
 from adapters.tasks import Example, Message, load_task
@@ -61,14 +63,29 @@ def test_the_request_for_a_summary_is_not_part_of_the_text(typed):
     assert load_task("summarization").parse(typed.format(TEXT)) == {"text": TEXT}
 
 
-def test_a_text_that_speaks_of_summaries_is_kept_whole():
-    text = "The summary of the trial was late. In short, nobody read it."
+@pytest.mark.parametrize(
+    "text",
+    [
+        "The summary of the trial was late. In short, nobody read it.",
+        "The trial opened.\n\nPolice found 2 bullets, and the main parts of a gun.",
+        "Mayor briefly detained\nHe is free again.",
+    ],
+)
+def test_a_text_that_speaks_of_summaries_is_kept_whole(text):
     assert load_task("summarization").parse(text) == {"text": text}
 
 
 @pytest.mark.parametrize(
     "typed",
-    ["{0} {1}", "{0}\n{1}", "{1}\n\n{0}", "Context: {0}\nQ: {1}\nA:", "{0}\n\nQuestion: {1}"],
+    [
+        "{0} {1}",
+        "{0}\n{1}",
+        "{1}\n\n{0}",
+        "Context: {0}\nQ: {1}\nA:",
+        "{0}\n\nQuestion: {1}",
+        "{0}\n\nQuestion:\n{1}",
+        "Question: {1}\n{0}",
+    ],
 )
 @pytest.mark.parametrize("question", ["When was it built?", "Did Dr. Lind see the U.S. navy?"])
 def test_a_question_is_told_from_its_passage(typed, question):
@@ -86,6 +103,11 @@ def test_a_question_is_told_from_its_passage(typed, question):
         ("Is it old?\n{} When it rains, it leaks.", "Is it old?"),
         ("{} It is plan B. Who built it?", "Who built it?"),
         ("{} It is in the U.S. Did John F. White see it?", "Did John F. White see it?"),
+        ("{} It was after World War I. In which year was it?", "In which year was it?"),
+        ("When was Apple Inc. founded?\n\n{}", "When was Apple Inc. founded?"),
+        ("Who wrote it?\n\n{} Who Goes There? is a novel.", "Who wrote it?"),
+        ("Who built it?\n\nWhen the war ended, Mara did.[3] {}[4]", "Who built it?"),
+        ("{} quick one - who built it?", "quick one - who built it?"),
         ("{}\nName the fuel.", "Name the fuel."),
     ],
 )
@@ -94,3 +116,20 @@ def test_no_word_is_lost_around_a_question(typed, question):
     parsed = load_task("qa").parse(text)
     assert parsed["question"] == question
     assert parsed["passage"].split() == text.replace(question, "").split()
+
+
+@pytest.mark.parametrize(
+    "question", ["Who kept\nthe lamp?", "Name the fuel.", "Look. " * 80 + "Who?"]
+)
+def test_a_labelled_question_is_kept_whole(question):
+    parsed = load_task("qa").parse(f"{TEXT}\n\nQuestion: {question}")
+    assert parsed == {"passage": TEXT, "question": question}
+
+
+@given(
+    st.lists(st.sampled_from(["Who ", "it", "? ", ". ", "\n", "U.S. ", "Did ", '"']), max_size=40)
+)
+def test_splitting_any_text_loses_no_character(pieces):
+    text = "".join(pieces)
+    kept = "".join(load_task("qa").parse(text).values())
+    assert sorted("".join(kept.split())) == sorted("".join(text.split()))
