@@ -25,7 +25,9 @@ Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", show_
 LocalRank = Annotated[int, Option("--local_rank", hidden=True)]  # deepspeed passes it
 Model = Annotated[str, Argument(help="A run folder, a model folder or a Hugging Face id.")]
 Adapter = Annotated[str | None, Option(help="An adapter's folder or run folder.")]
-Dtype = Annotated[str, Option(help="auto, float32, bfloat16 or float16.")]
+Dtype = Annotated[
+    str, Option(help="float32, bfloat16, float16, or auto for the fastest, which may round.")
+]
 Index = Annotated[Path | None, Option(help="A folder from graft index, for grounded answers.")]
 Int8 = Annotated[bool, Option("--int8", help="8-bit weights: smaller, and a little less exact.")]
 Port = Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")]
@@ -148,6 +150,7 @@ def evaluate(
     versus: Annotated[list[str] | None, Option(help="Another model for the same table.")] = None,
     with_base: Annotated[bool, Option("--with-base", help="Score the model itself too.")] = False,
     limit: Annotated[int | None, Option(min=1, help="Only so many examples or windows.")] = None,
+    window: Annotated[int | None, Option(min=1, help="Tokens in a window of perplexity.")] = None,
     answers: Annotated[str | None, Option(help="A file with the answers, matched by id.")] = None,
     index: Index = None,
     tools: Annotated[str, Option(help="Calls of tools: auto, none or required.")] = "auto",
@@ -160,7 +163,7 @@ def evaluate(
     from launch.asking import search_in
     from launch.scoring import Exam, save, show
 
-    exam = Exam(task, data, limit, answers, search_in(index), tools, dtype, int8)
+    exam = Exam(task, data, limit, answers, search_in(index), tools, dtype, int8, window)
     results = exam.compare(model, adapter or [], versus or [], with_base)
     if out:
         save(results, out)

@@ -1,9 +1,9 @@
 """`graft eval`: one task on several models and adapters, and the table of their results."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ TOOL_CHOICES: dict[str, dict[str, Any]] = {
     "none": {"functions": ()},
     "required": {"must_call": True},
 }
-LIKELIHOOD_TASKS = {
+LIKELIHOOD_TASKS: dict[str, Callable[..., dict[str, float]]] = {
     "perplexity": perplexity,
     "lambada": lambada,
     "hellaswag": multiple_choice,
@@ -46,12 +46,15 @@ class Exam:
     tools: str = "auto"
     dtype: str = "auto"
     int8: bool = False
+    window: int | None = None
 
     def __post_init__(self) -> None:
         if self.task not in (names := [*LIKELIHOOD_TASKS, *task_names()]):
             raise GraftError(f"there is no task called {self.task}; choose from {', '.join(names)}")
         if self.tools not in TOOL_CHOICES:
             raise GraftError(f"--tools is one of {', '.join(TOOL_CHOICES)}")
+        if self.window and self.task != "perplexity":
+            raise GraftError("--window is for --task perplexity")
 
     @cached_property
     def examples(self) -> list[Example]:
@@ -67,6 +70,8 @@ class Exam:
         for voice in [assistant.load_voice(adapter) for adapter in adapters]:
             if measure := LIKELIHOOD_TASKS.get(self.task):
                 assistant.switchboard.select_for_all(voice.adapter)
+                if self.window:
+                    measure = partial(perplexity, window=self.window)
                 metrics = measure(assistant.model, assistant.tokenizer, self.data, self.limit)
                 yield TaskResult(metrics, [])
             else:

@@ -13,10 +13,12 @@ from gpt.tokenizer import Tokenizer
 
 
 def perplexity(
-    model: GPT, tokenizer: Tokenizer, source: str, limit: int | None
+    model: GPT, tokenizer: Tokenizer, source: str, limit: int | None, window: int | None = None
 ) -> dict[str, float]:
-    """Over the first `limit` windows of the model's context, which do not overlap."""
-    context = model.shape.context
+    """Over the first `limit` windows, which do not overlap. By default each fills the context."""
+    context = window or model.shape.context
+    if context > model.shape.context:
+        raise GraftError(f"the window is longer than the model's {model.shape.context:,} tokens")
     arrays: list[Ids] = []
     count = 0
     for piece in (piece for part in find_parts(source) for piece in read_pieces(part)):

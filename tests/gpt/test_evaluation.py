@@ -6,7 +6,9 @@ import pytest
 import torch
 import transformers
 
+from gpt.errors import GraftError
 from gpt.evaluation.benchmarks import lambada, multiple_choice
+from gpt.evaluation.perplexity import perplexity
 from gpt.model.store import open_model
 from tests.helpers import ASCII, random_model, real_data, write_jsonl
 
@@ -99,3 +101,14 @@ def test_a_comparison_has_the_base_and_each_adapter_beside_the_reference(graft, 
     assert scores["qa"]["f1"] > 70 > scores["instruction"]["f1"]
     assert scores["qa"]["loss"] < scores["base"]["loss"]
     assert graft(*command)[1].count("\nreference ") == 3
+
+
+@torch.no_grad()
+def test_perplexity_is_over_windows_of_the_size_asked_for(tmp_path):
+    model, path = random_model(), tmp_path / "text.txt"
+    path.write_text("The rain in Spain stays mainly in the plain.")
+    windows = torch.tensor(ASCII.encode(path.read_text())).unfold(0, 9, 8)[:3]
+    expected = (model(windows[:, :-1], windows[:, 1:]) / 24).exp().item()
+    assert perplexity(model, ASCII, str(path), 3, 8)["perplexity"] == pytest.approx(expected, 1e-4)
+    with pytest.raises(GraftError, match="window is longer"):
+        perplexity(model, ASCII, str(path), 3, model.shape.context + 1)
