@@ -119,7 +119,7 @@ def dry_run(config: SftConfig) -> str:
             f"tokens an epoch: {dataset.tokens:,}, of which "
             f"{sum(row.target_count for row in dataset.train):,} are trained on",
             f"steps: {settings.max_steps or feed.steps_in(settings.epochs):,}, "
-            f"of up to {settings.batch_tokens:,} tokens",
+            f"of up to {max(settings.batch_tokens, *lengths):,} tokens",
             "one example, with its trained tokens between [[ and ]]:\n",
             "".join(f"[[{text}]]" if trained else text for trained, text in shown),
         ]

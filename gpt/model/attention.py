@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 TO_THE_END = 2**31
-MAX_STRIPS, MIN_STRIP_TOKENS = 4, 128
 
 
 class Attend(Protocol):
@@ -20,14 +19,18 @@ class Attend(Protocol):
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor: ...
 
 
+def strip_count(length: int) -> int:
+    """A CPU's kernel skips hidden keys in blocks of 512 only, so middling lengths go in strips."""
+    return min(4, length // 128) if 256 <= length <= 1536 else 1
+
+
 def fused_attention(
     q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0, mask: Tensor | None = None
 ) -> Tensor:
     """Causal attention. `mask` may hide more, and is needed if there are earlier keys."""
-    strips = min(MAX_STRIPS, q.size(1) // MIN_STRIP_TOKENS)
-    if strips < 2 or not q.is_cpu:
+    strips = strip_count(q.size(1)) if q.is_cpu else 1
+    if strips == 1:
         return _kernel(q, k, v, dropout, mask)
-    # A CPU's kernel multiplies most of what it then hides, so each strip is shown no later keys.
     mixed, stop = [], 0
     for strip in q.tensor_split(strips, dim=1):
         start, stop = stop, stop + strip.size(1)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gpt.config import RunConfig
-from gpt.model.attention import fused_attention
+from gpt.model.attention import fused_attention, strip_count
 from gpt.model.loss import chunk_rows
 from gpt.model.positions import rotation_at
 from gpt.model.transformer import GPT, count_parameters
@@ -138,8 +138,13 @@ class Footprint:
         shape, head = self.model.shape, self.model.lm_head.weight
         tokens, on_cpu = self.execution.micro_tokens, self.device_type == "cpu"
         stream, block = shape.width * self._bytes, self.block_bytes
+        strips = strip_count(self.sequence_length) if on_cpu else 1
+        keys = self.sequence_length * (strips + 1) / (2 * strips)
         if shape.dropout and on_cpu:  # no fused kernel for this
-            block += 3 * FP32 * shape.query_heads * self.sequence_length
+            block += 3 * FP32 * shape.query_heads * keys
+        elif strips > 1:  # their outputs beside the joined one, and their masks
+            masks = keys * self.sequence_length / tokens
+            block += (shape.query_heads * shape.head_width + masks) * self._bytes
         logits = min(tokens, chunk_rows(len(head), self.device_type)) * len(head)
         halves = self._bytes < FP32
         loss = logits * (FP32 + 2 * self._bytes * halves) + tokens * 2 * stream
