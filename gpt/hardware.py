@@ -1,5 +1,7 @@
 """The device at hand, the number format that suits it, and what known cards can do."""
 
+import ctypes
+import os
 import re
 import shutil
 import sysconfig
@@ -77,6 +79,15 @@ def free_memory(device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[0]
     left = total_memory() - psutil.Process().memory_info().rss
     return int(min(psutil.virtual_memory().available, left))
+
+
+def release_threads() -> None:
+    """End the OpenMP workers that torch has started for the calling thread.
+
+    While a process has more of them than cores, all sleep between kernels and are slow to wake.
+    """
+    with suppress(OSError, AttributeError):  # torch is built with another OpenMP
+        ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(1)
 
 
 def pick_dtype(name: str, device: torch.device) -> torch.dtype:

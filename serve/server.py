@@ -18,7 +18,7 @@ from adapters.assistant import Assistant
 from gpt.errors import GraftError
 from gpt.generate.engine import Engine
 from gpt.generate.weights import SMALL_WIDTH
-from gpt.hardware import free_memory
+from gpt.hardware import free_memory, release_threads
 from serve.api.routes import api_routes
 from serve.guards import Guards
 from serve.shelf import Shelf
@@ -91,6 +91,7 @@ def serve(settings: Settings) -> None:
         shelf = cleanup.enter_context(
             closing(Shelf(assistant, settings.adapters, settings.index, say))
         )
+        release_threads()  # the engine's thread starts its own
         worker = cleanup.enter_context(closing(Worker(engine)))
         is_large = engine.model.shape.width > SMALL_WIDTH
         if settings.compile is False:

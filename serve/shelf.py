@@ -16,6 +16,7 @@ from adapters.retrieval.store import open_index
 from adapters.routing import Route, Router
 from adapters.store import adapter_folders
 from gpt.errors import GraftError
+from gpt.hardware import release_threads
 from gpt.run_folder import read_metrics, result_of
 
 AUTO = "auto"
@@ -148,6 +149,7 @@ class Shelf:
                 self.notify(f"left out {'the new ' * stays}{name}: {error}")
         if changed:
             self.catalog = Catalog(voices, curves, index, old.version + 1)
+            release_threads()
 
     def _watch(self) -> None:
         while not self._closed.wait(POLL_SECONDS):

@@ -4,8 +4,10 @@ import asyncio
 import json
 import random
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import openai
@@ -19,7 +21,7 @@ from gpt.model.store import open_model
 from serve import worker as worker_module
 from serve.shelf import Shelf
 from serve.worker import GenerationError, QueueFullError, Worker
-from tests.helpers import ASCII, greedy_without_cache
+from tests.helpers import ASCII, execute, greedy_without_cache
 from tests.serving import peft_adapter, serving, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's /v1/completions
@@ -175,3 +177,19 @@ def test_broken_adapters_are_reported_and_requests_under_way_keep_the_old_one(tm
         wait_until(lambda: "v1.0" not in shelf.catalog.names)
     assistant.engine.complete([])
     assert generation.tokens == greedy_without_cache(model, [5, 6], 20)
+
+
+@pytest.mark.skipif("libgomp" not in Path("/proc/self/maps").read_text(), reason="needs GNU OpenMP")
+def test_a_thread_gives_its_workers_back_and_can_compute_again():
+    script = """
+import psutil, torch
+from gpt.hardware import release_threads
+from tests.serving import wait_until
+torch.set_num_threads(3)
+torch.ones(10**6).sum()
+before = psutil.Process().num_threads()
+release_threads()
+wait_until(lambda: psutil.Process().num_threads() == before - 2, 10)
+print(torch.ones(10**6).sum().item())
+"""
+    assert execute(sys.executable, "-c", script).stdout == "1000000.0\n"
