@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -83,6 +84,7 @@ def _upload(folder: Path, ours: list[str], repo_id: str, kind: str, public: bool
                 if is_private
                 else f"{made.repo_id} exists and is public: add --public to push there"
             )
+        warnings.filterwarnings("ignore", ".* commit a data file")  # a Space's index is meant
         hub.upload_folder(
             repo_id=made.repo_id,
             repo_type=kind,

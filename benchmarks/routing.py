@@ -17,7 +17,7 @@ SOURCES = {  # fitted on the first, tried on the second
     "summarization": ("dialogsum_train.jsonl", "scitldr_dev.jsonl.gz"),
     "qa": ("squad_v2_train.json.gz", "xquad_test.json"),
 }
-# Model-written. Those tried once were written blind, and not read until the router was finished.
+# Model-written. The blind ones had no part in the design; keep it so.
 PHRASINGS = json.loads(Path(__file__).with_name("phrasings.json").read_bytes())
 
 
@@ -34,7 +34,7 @@ def typed(task: str, examples: Sequence[Example], phrasings: Sequence[str]) -> l
 
 
 def fit_router() -> tuple[Router, dict[str, dict[str, list[str]]]]:
-    profiles, prompts = {}, {"held out": {}, "other sources and phrasings": {}, "tried once": {}}
+    profiles, prompts = {}, {"held out": {}, "other sources and phrasings": {}, "written blind": {}}
     for task, (own, other) in SOURCES.items():
         examples = examples_of(task, own)
         train, *held = split_by_group(examples, [e.group for e in examples], (0.7, 0.1, 0.2), 0)
@@ -43,7 +43,7 @@ def fit_router() -> tuple[Router, dict[str, dict[str, list[str]]]]:
         others = typed(task, examples_of(task, other), PHRASINGS["guided the design"][task])
         prompts["other sources and phrasings"][task] = others
         later = examples_of(task, "alpaca_gpt4_1k.json" if task == "instruction" else other)[::-1]
-        prompts["tried once"][task] = typed(task, later, PHRASINGS["tried once"][task])
+        prompts["written blind"][task] = typed(task, later, PHRASINGS["written blind"][task])
     return Router(profiles, "instruction"), prompts
 
 

@@ -22,7 +22,7 @@ def test_held_out_prompts_and_other_sources_and_phrasings_are_routed():
     results = accuracies(*fit_router())
     assert results["held out"]["all"] >= 97
     assert results["other sources and phrasings"]["all"] >= 90
-    assert results["tried once"]["all"] >= 90
+    assert results["written blind"]["all"] >= 90
     assert results["other sources and phrasings"]["summarization"] >= 90
 
 

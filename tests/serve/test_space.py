@@ -72,6 +72,7 @@ def test_pushes_are_private_hold_nothing_local_and_load_by_their_ids(tmp_path, d
         result = execute(sys.executable, "-c", code, env=environment, check=False)
     assert result.stdout.splitlines()[-1:] == ["Oslo"], result.stderr
     assert "exists and is public" in result.stderr
+    assert "data file" not in result.stderr
     assert {name: repo.private for name, repo in hub.repos.items()} == {
         "me/base": True,
         "me/qa": False,
