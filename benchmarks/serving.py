@@ -1,7 +1,7 @@
 """`graft serve` beside transformers with peft, and beside llama.cpp, all through HTTP.
 
-Answers are greedy, with random adapters of rank 16. A speed is all new tokens
-over the time from sending the prompts to the last reply. llama.cpp must be on the PATH.
+Answers are greedy, with random adapters of rank 16. A speed is all new tokens over the time from
+sending the prompts to the last reply. llama.cpp must be on the PATH.
 """
 
 import asyncio

@@ -22,7 +22,7 @@ _SPEECH = re.compile(r"(?im)^(?!(question|q|answer|a|context|passage|text|source
 def _after_label(text: str, stop: int) -> int:
     """Where a labelled question that ends at `stop` begins, or 0."""
     ends = [label.end() for label in _LABEL.finditer(text, max(0, stop - MAX_LABELLED_CHARS), stop)]
-    is_one = ends and not re.search(r"\n\n|\?\s*\n|\?.{300}", text[ends[-1] : stop])
+    is_one = ends and not re.search(r"\n\n|\?\s*\n", text[ends[-1] : stop])
     return ends[-1] if is_one else 0
 
 
@@ -41,7 +41,11 @@ def _start(text: str, stop: int) -> int:
 def _stop(text: str) -> int:
     """Of the question, from the surest sign to the weakest; 0 if there is none."""
     closing = text.rfind("?", -SIGN_OFF_CHARS) + 1
-    if closing == len(text) or _after_label(text, closing or len(text)):
+    if closing == len(text):
+        return closing
+    if _LABEL.match(text) and "?" in text[:MAX_CHARS]:
+        return text.index("?") + 1
+    if _after_label(text, closing or len(text)):
         return closing or len(text)
     if first_line := re.match(rf"{_ASKING}.{{0,{MAX_CHARS}}}\?(?= *\n)", text):
         return first_line.end()

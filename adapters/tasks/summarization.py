@@ -8,14 +8,14 @@ from adapters.tasks.metrics import rouge_scores
 from gpt.generate.sampling import Sampling
 
 CUE = (
-    r"\b(tl;?dr|summ?[ae]r(y|ies|i[sz]\w+)|sum (\w+ )?up|recap|gist|synopsis|condense|shorten"
+    r"\b(tl;?dr|summar(y|ies|i[sz]\w+)|sum (\w+ )?up|recap|gist|synopsis|condense|shorten"
     r"|(boil|cut|trim) (\w+ )?down|rundown|overview|digest|upshot|briefer|shorter"
     r"|short(er)? version|in (short|brief|a nutshell)|(main|key) (point|idea|takeaway)s?"
     r"|in (one|a|two|a few) (sentence|line|word)s?)\b"
 )
 # These ask for a summary too, but are ordinary prose too often to be taken off a text.
 HINT = (
-    r"\b(takeaways|(me|just|need|want|to) the (essentials|highlights|bottom line)"
+    r"\b(summ?[ae]ri[sz]|takeaways|(me|just|need|want|to) the (essentials|highlights|bottom line)"
     r"|(main|key|important) (parts|bits|findings)|(in|as|few|\d) bullet|tell me briefly"
     r"|what('?s| is) (this|it|that) (all )?(about|saying))"
 )

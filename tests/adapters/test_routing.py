@@ -68,6 +68,7 @@ def test_the_request_for_a_summary_is_not_part_of_the_text(typed):
     [
         "The summary of the trial was late. In short, nobody read it.",
         "The trial opened.\n\nPolice found 2 bullets, and the main parts of a gun.",
+        "A summery day\nIt was warm.",
         "Mayor briefly detained\nHe is free again.",
     ],
 )
@@ -85,6 +86,7 @@ def test_a_text_that_speaks_of_summaries_is_kept_whole(text):
         "{0}\n\nQuestion: {1}",
         "{0}\n\nQuestion:\n{1}",
         "Question: {1}\n{0}",
+        "Q: {1} Context: {0}",
     ],
 )
 @pytest.mark.parametrize("question", ["When was it built?", "Did Dr. Lind see the U.S. navy?"])
