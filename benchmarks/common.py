@@ -100,13 +100,6 @@ def remembered(path: Path, measure: Callable[..., Any], *arguments: object) -> A
     return json.loads(path.read_text())
 
 
-def read_text(name: str) -> str:
-    import fsspec
-
-    with fsspec.open(data(name), "rt", compression="infer", encoding="utf-8") as file:
-        return file.read()
-
-
 def report(name: str, rows: list[dict[str, Any]], untuned: bool = False) -> None:
     import cpuinfo
     import torch

@@ -12,8 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import GRAFT, data, options, read_text, report, timed
+from benchmarks.common import GRAFT, data, options, report, timed
 from benchmarks.untuned import OTHER_TEXT
+from gpt.data.documents import read_pieces
+from gpt.data.sources import find_parts
 from gpt.run_folder import read_metrics
 
 # The settings for a CPU in nanoGPT's README.
@@ -24,7 +26,8 @@ NANOGPT = (
 )
 
 
-def write_for_nanogpt(text: str, folder: Path) -> None:
+def write_for_nanogpt(source: Path, folder: Path) -> None:
+    text = "".join(piece.text for part in find_parts(str(source)) for piece in read_pieces(part))
     characters, ids = np.unique(list(text), return_inverse=True)
     train, val = np.split(ids.astype(np.uint16), [len(ids) * 9 // 10])
     train.tofile(folder / "train.bin")
@@ -39,7 +42,7 @@ def main(checkout: Path, untuned: bool) -> None:
         keys = [f"data.path={data(text)}", f"run.dir={folder}/run"]
         ours = timed(GRAFT, "pretrain", "--config", "shakespeare-cpu", *keys)
         last = read_metrics(Path(folder, "run"))[-1]
-        write_for_nanogpt(read_text(text), Path(folder))
+        write_for_nanogpt(data(text), Path(folder))
         places = [f"--dataset={folder}", f"--out_dir={folder}/out"]
         theirs = timed(sys.executable, *NANOGPT.split(), *places, cwd=checkout)
     their_loss = float(re.findall(r"val loss ([\d.]+)", theirs.output)[-1])
