@@ -161,8 +161,10 @@ def evaluate(
 ) -> None:
     """Score a model or an adapter, or compare several."""
     from launch.asking import search_in
-    from launch.scoring import Exam, save, show
+    from launch.scoring import Exam, check_scores_file, save, show
 
+    if out:
+        check_scores_file(out)
     exam = Exam(task, data, limit, answers, search_in(index), tools, dtype, int8, window)
     results = exam.compare(model, adapter or [], versus or [], with_base)
     if out:

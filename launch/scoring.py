@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice
@@ -91,6 +92,19 @@ class Exam:
         paths = [name or BASE for name in (*chosen, *others)]
         short = [Path(path).name for path in paths]
         return dict(zip(short if len(set(short)) == len(short) else paths, results, strict=True))
+
+
+def check_scores_file(path: Path) -> None:
+    """Refuse a `path` that holds anything but what `save` wrote."""
+    if path.is_dir():
+        raise GraftError(f"{path} is a folder: --out takes the name of a JSON file")
+    if not path.exists():
+        return
+    with suppress(ValueError, AttributeError):
+        results = json.loads(path.read_bytes()).values()
+        if results and all(result.keys() == {"metrics", "answers"} for result in results):
+            return
+    raise GraftError(f"{path} exists and holds no scores of graft eval: choose another --out")
 
 
 def save(results: dict[str, TaskResult], path: Path) -> None:

@@ -42,6 +42,17 @@ def test_generate_and_eval_use_an_adapter(graft, demo):
     assert scores["rouge_l"] > 90
 
 
+def test_eval_replaces_only_its_own_scores(graft, base, tmp_path):
+    text, scores = tmp_path / "text.txt", tmp_path / "scores.json"
+    text.write_text("Some words to score.")
+    command = ["eval", base, "--task=perplexity", "--data", text, "--out"]
+    assert "is a folder" in graft(*command, tmp_path)[2]
+    assert "holds no scores" in graft(*command, text)[2]
+    assert text.read_text() == "Some words to score."
+    assert graft(*command, scores)[0] == graft(*command, scores)[0] == 0
+    assert json.loads(scores.read_text())["base"]["metrics"]["tokens"] > 10
+
+
 def test_gpt2_continues_and_scores_text_as_transformers_does(graft, tmp_path):
     name, text = "openai-community/gpt2", "The quick brown fox jumps over"
     tokenizer, model = (
