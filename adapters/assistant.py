@@ -10,10 +10,10 @@ from adapters.routing import Profile, read_profile
 from adapters.store import open_adapter
 from adapters.switchboard import LoadedAdapter, Switchboard
 from adapters.tasks import Input, Task, load_task
-from gpt.generate.engine import Engine
+from gpt.generate.engine import CACHE_SHARE, Engine
 from gpt.generate.sampling import Sampling
 from gpt.generate.weights import compact_weights
-from gpt.hardware import default_device, pick_dtype
+from gpt.hardware import default_device, free_memory, pick_dtype
 from gpt.model.store import open_model
 from gpt.model.transformer import GPT
 from gpt.tokenizer import Tokenizer
@@ -56,7 +56,9 @@ def start_engine(
     """This changes `model` into one that can only be read from."""
     compact_weights(model.requires_grad_(False), int8, may_round)
     switchboard, on_gpu = Switchboard(model), model.device.type == "cuda"
-    return Engine(model, tokenizer, adapters=switchboard, graphed=on_gpu), switchboard
+    budget = CACHE_SHARE * free_memory(model.device)
+    engine = Engine(model, tokenizer, adapters=switchboard, graphed=on_gpu, cache_budget=budget)
+    return engine, switchboard
 
 
 class Assistant:

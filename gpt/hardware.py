@@ -5,8 +5,9 @@ import os
 import re
 import shutil
 import sysconfig
+import warnings
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -16,6 +17,11 @@ import torch
 from gpt.errors import GraftError
 
 GIB = 2**30
+CUDA_OVERHEAD = GIB
+"""What the driver, the kernels and a desktop take before any tensor."""
+UNLISTED_TFLOPS = 50
+DRIVER_CARDS = Path("/dev")
+"""NVIDIA's driver makes a file here for each card that this machine or container may use."""
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -62,8 +68,39 @@ def find_card(name: str) -> Card | None:
     return None
 
 
+def choose_card(name: str) -> Card:
+    """A known card, or any card by its memory: `20gb`. A size overrides a known card's own."""
+    known, size = find_card(name), re.search(r"(\d+(?:\.\d+)?) ?gi?b\b|^[\d.]{1,3}$", name.lower())
+    with suppress(ValueError):
+        if size and (memory := float(size[1] or size[0])) > CUDA_OVERHEAD / GIB:
+            card = known or Card(memory, UNLISTED_TFLOPS)
+            # Makers round up: an 80 GB H100 has 79 GiB.
+            return card if 0 <= memory - card.memory_gib <= 4 else replace(card, memory_gib=memory)
+    if known:
+        return known
+    raise GraftError(
+        f"no figures for {name}: give --card a memory size such as 20gb, "
+        f"or one of cpu, {', '.join(CARDS)}"
+    )
+
+
 def default_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    """The GPU if there is one. One that torch cannot use is an error, not a reason for the CPU."""
+    with warnings.catch_warnings(action="ignore"):  # it is said below, in one line
+        if torch.cuda.is_available():
+            return torch.device("cuda")
+        has_card = torch.cuda.device_count() or any(DRIVER_CARDS.glob("nvidia[0-9]*"))
+    if not has_card or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return torch.device("cpu")
+    cause = (
+        f"its driver is too old for CUDA {torch.version.cuda}, or is not working: update the "
+        "driver (see nvidia-smi), or install a torch built for an older CUDA"
+        if torch.version.cuda
+        else "this torch is built without CUDA: install one with it"
+    )
+    raise GraftError(
+        f"this machine has an NVIDIA GPU, but {cause}. To use the CPU, set CUDA_VISIBLE_DEVICES=-1"
+    )
 
 
 def total_memory() -> int:
@@ -76,7 +113,8 @@ def total_memory() -> int:
 
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
     left = total_memory() - psutil.Process().memory_info().rss
     return int(min(psutil.virtual_memory().available, left))
 

@@ -97,15 +97,18 @@ def plan(
     config: Recipe,
     overrides: Overrides = None,
     card: Annotated[
-        str | None, Option(help="3080ti, h100, cpu...; by default this machine's.")
+        str | None, Option(help="3080ti, h100, 20gb, cpu...; by default this machine's.")
     ] = None,
     gpus: Annotated[int, Option(min=1, help="The number of ranks.")] = 1,
+    command: Annotated[
+        str | None, Option("--for", help="pretrain or sft, if the recipe would suit both.")
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Say what a run needs before starting it: tokens, memory and time."""
     from launch.planning import plan_recipe
 
-    result = plan_recipe(config, overrides or [], card, gpus)
+    result = plan_recipe(config, overrides or [], card, gpus, command)
     print(json.dumps(result.as_dict()) if as_json else result.report())
 
 

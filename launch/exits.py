@@ -4,6 +4,7 @@ import os
 import re
 import sys
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
@@ -17,14 +18,22 @@ LOST_PEER = re.compile(
 FOLLOWER_DELAY_SECONDS = 5
 
 
+def _leave_peers(error: Exception | None = None) -> None:
+    """An orderly exit would wait for the other ranks, which are waiting for this one."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        if error:
+            traceback.print_exception(error)
+        sys.stderr.flush()
+        os._exit(1)
+
+
 def _fail(message: str) -> NoReturn:
     if os.environ.get("LOCAL_RANK", "0") != "0":
         # Usually every rank has the same error. The first prints it, and the launcher then ends
         # this one; had this one left first, the launcher might have ended the first unheard.
         time.sleep(FOLLOWER_DELAY_SECONDS)
     print("error:", " ".join(message.split()), file=sys.stderr, flush=True)
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        os._exit(1)  # an orderly exit would wait for peers that are waiting for this rank
+    _leave_peers()
     sys.exit(1)
 
 
@@ -38,9 +47,10 @@ def exiting_cleanly() -> Iterator[None]:
         _fail(str(error))
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-    except RuntimeError as error:
+    except Exception as error:
         if "CUDA out of memory" in str(error):
             _fail("the GPU is out of memory: free some of it, or use a smaller model")
-        if not LOST_PEER.search(str(error)):
-            raise
-        _fail("another rank has died; run the same command to resume from the last checkpoint")
+        if isinstance(error, RuntimeError) and LOST_PEER.search(str(error)):
+            _fail("another rank has died; run the same command to resume from the last checkpoint")
+        _leave_peers(error)
+        raise

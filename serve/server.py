@@ -1,6 +1,7 @@
 """Starting the server: one port for the page, the API and the metrics."""
 
 import logging
+import math
 import os
 import socket
 import sys
@@ -18,7 +19,7 @@ from adapters.assistant import Assistant
 from gpt.errors import GraftError
 from gpt.generate.engine import Engine
 from gpt.generate.weights import SMALL_WIDTH
-from gpt.hardware import free_memory, release_threads
+from gpt.hardware import release_threads
 from serve.api.routes import api_routes
 from serve.guards import Guards
 from serve.shelf import Shelf
@@ -26,8 +27,6 @@ from serve.warmup import compiling
 from serve.worker import Worker
 
 KEY_VARIABLE = "GRAFT_KEY"
-CACHE_SHARE = 0.5
-"""Of the memory that the model leaves. The rest is for adapters, prefixes and long prompts."""
 SWITCH_SECONDS = 0.0005
 """The engine lets go of Python's lock at every operation, and must soon have it back."""
 
@@ -70,14 +69,14 @@ def _listen(settings: Settings, key: str | None) -> socket.socket:
 
 def _size_cache(engine: Engine, settings: Settings) -> None:
     """As many of the slots as fit at full length, so that no load can run out of memory later."""
-    free = free_memory(engine.model.device)
     engine.context, engine.slots = min(engine.context, settings.context), settings.slots
     while (
         engine.slots > 1
-        and engine.cache.bytes_for(engine.slots, engine.context) > CACHE_SHARE * free
+        and engine.cache.bytes_for(engine.slots, engine.context) > engine.cache_budget
     ):
         engine.slots //= 2
     engine.cache.reserve(engine.slots, engine.context)
+    engine.cache_budget = math.inf  # it has all that it will ever need
 
 
 def serve(settings: Settings) -> None:

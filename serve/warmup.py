@@ -40,7 +40,7 @@ def compiling(assistant: Assistant, worker: Worker) -> Iterator[None]:
         if helper.returncode == 0:
             worker.when_idle(assistant.engine.decode.compile)
         elif helper.returncode > 0 and "KeyboardInterrupt" not in errors:
-            logger.warning("running uncompiled, which is slower: %s", errors[-2000:])
+            logger.warning("running uncompiled: %s", errors.strip().rpartition("\n")[2])
 
     Thread(target=hand_over, name="warmup", daemon=True).start()
     try:
@@ -56,7 +56,9 @@ def _fill_cache(shape: str, dtype: str, int8: str) -> None:
     with torch.no_grad():
         model = GPT(Shape.model_validate_json(shape).model_copy(update=small))
     model = model.to(default_device(), DTYPES[dtype])
-    start_engine(model, tokenizer, int8 == "True")[0].decode.compile()
+    decode = start_engine(model, tokenizer, int8 == "True")[0].decode
+    decode.compile()
+    sys.exit(not decode.is_compiled)  # it has said why
 
 
 if __name__ == "__main__":

@@ -2,18 +2,20 @@
 
 import heapq
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from gpt.data.families import Family, find_families
 from gpt.data.shards import Ids
 from gpt.model.attention import PackedAttention
-from gpt.model.loss import Shortlist
+from gpt.model.loss import IGNORED, Shortlist
+from gpt.model.varlen import VarlenAttention
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Batch:
     targets: Tensor
     keep: Tensor | None = None
     positions: Tensor | None = None
-    packing: PackedAttention | None = None
+    packing: PackedAttention | VarlenAttention | None = None
     shortlist: Shortlist | None = None
 
     def map(self, move: Callable[[Tensor], Tensor]) -> "Batch":
@@ -62,15 +64,56 @@ class Batch:
         shortlist = Shortlist(*map(move, self.shortlist)) if self.shortlist else None
         return Batch(move(self.tokens), move(self.targets), keep, positions, packing, shortlist)
 
+    def to(self, device: torch.device) -> "Batch":
+        return self.map(lambda tensor: tensor.to(device, non_blocking=True))
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        found: list[Tensor] = []
+        self.map(lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
+        return found
+
+    def with_tensors(self, tensors: Sequence[Tensor]) -> "Batch":
+        others = iter(tensors)
+        return self.map(lambda _: next(others))
+
+    def with_windows(self, count: int) -> "Batch":
+        """Filled up to `count` stacked windows, with ones that add nothing to the loss."""
+        tokens = F.pad(self.tokens, (0, 0, 0, count - len(self.tokens)))
+        return replace(self, tokens=tokens, targets=_padded(self.targets, tokens.numel(), IGNORED))
+
     def loss(self, model: nn.Module, device: torch.device) -> Tensor:
         """The sum, not the mean: only sums add up the same however a batch is cut."""
-        batch = self.map(lambda tensor: tensor.to(device, non_blocking=True))
+        batch = self.to(device)
         return model(batch.tokens, batch.targets, batch.shortlist, **batch.layout)
 
     @property
     def layout(self) -> dict[str, Any]:
         packed = {"positions": self.positions, "attend": self.packing} if self.packing else {}
         return {"keep": self.keep, **packed}
+
+
+@dataclass(frozen=True)
+class Padding:
+    """Rounds packed batches up to a few sizes, so that a compiled or captured pass is reused."""
+
+    usual_tokens: int
+    longest_row: int
+
+    @property
+    def multiple(self) -> int:
+        return 64 * -(-self.usual_tokens // (16 * 64))
+
+    def tokens(self, count: int) -> int:
+        return count + -count % self.multiple
+
+    def targets(self, count: int) -> int:
+        """Coarser, since the head is the smaller part of the work."""
+        return self.multiple << max(0, (count - 1) // self.multiple).bit_length()
+
+
+def _padded(values: Tensor, length: int, filling: int = 0) -> Tensor:
+    return F.pad(values, (0, length - len(values)), value=filling)
 
 
 # A rank with nothing to do must still take part in each pass, or the others would wait for it.
@@ -85,8 +128,8 @@ def families_of(rows: Sequence[Row]) -> list[Family]:
     return find_families([row.tokens[:-1] for row in rows])
 
 
-def collate(rows: Sequence[Row]) -> Batch:
-    """Windows of one length are stacked; all else is packed end to end, with no padding.
+def collate(rows: Sequence[Row], padding: Padding | None = None) -> Batch:
+    """Windows of one length are stacked, and all else is packed end to end.
 
     Either way the targets are in the order of the rows.
     """
@@ -97,20 +140,31 @@ def collate(rows: Sequence[Row]) -> Batch:
     families = families_of(rows)
     lengths = [family.length for family in families]
     tokens, positions, reach = np.zeros((3, sum(lengths)), np.int64)
-    scored, start = {}, 0
+    scored, paths, start = {}, [], 0
     for family in families:
         for member, path in zip(family.members, family.paths, strict=True):
             row, places = rows[member], start + path
             tokens[places], positions[places] = row.tokens[:-1], np.arange(row.length)
             reach[places] = np.maximum(reach[places], path[-1] + 1 - path)
             scored[member] = places[row.scored]
+            paths.append(places)
         start += family.length
+    targets = np.concatenate([row.tokens[1:][row.scored] for row in rows], dtype=np.int64)
+    keep = np.concatenate([scored[index] for index in range(len(rows))])
+    size, kept = len(tokens), len(keep)
+    packing: PackedAttention | VarlenAttention
+    if padding:
+        size = padding.tokens(size)
+        kept = min(padding.targets(kept), max(size, padding.tokens(kept)))
+        packing = VarlenAttention.of(paths, size, padding.longest_row, 8 * padding.multiple)
+    else:
+        packing = PackedAttention.of(lengths, torch.tensor(reach))
     return Batch(
-        torch.tensor(tokens)[None],
-        torch.tensor(np.concatenate([row.tokens[1:][row.scored] for row in rows], dtype=np.int64)),
-        torch.tensor(np.concatenate([scored[index] for index in range(len(rows))])),
-        torch.tensor(positions)[None],
-        PackedAttention.of(lengths, torch.tensor(reach)),
+        _padded(torch.tensor(tokens), size)[None],
+        _padded(torch.tensor(targets), kept, IGNORED),
+        _padded(torch.tensor(keep), kept),
+        _padded(torch.tensor(positions), size)[None],
+        packing,
     )
 
 
@@ -123,6 +177,19 @@ def deal(rows: Sequence[Row], hands: int) -> list[list[Row]]:
         heapq.heapreplace(loads, (load + family.length, hand))
         dealt[hand] += (rows[member] for member in family.members)
     return dealt
+
+
+def most_uneven_rows(tokens: int, hands: int, longest: int) -> tuple[int, int]:
+    """The number and length of rows, within `tokens`, that `deal` makes the fullest hand from.
+
+    That is when they are equal, and one is left over after a whole number of rounds.
+    """
+    rounds = max(0, tokens // longest - 1) // hands
+    counts = (hands * number + 1 for number in (rounds, rounds + 1))
+    options = (
+        (count, min(longest, max(tokens // count, longest * (count == 1)))) for count in counts
+    )
+    return max(options, key=lambda option: -(-option[0] // hands) * option[1])
 
 
 def passes_needed(tokens: int, micro_tokens: int, ranks: int = 1) -> int:

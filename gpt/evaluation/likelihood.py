@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 
 from gpt.data.batches import Row, collate, families_of
-from gpt.model.loss import judge
 from gpt.model.transformer import GPT
 
 BATCH_TOKENS = {"cpu": 1024, "cuda": 16_384}
@@ -43,10 +42,10 @@ def likelihoods(model: GPT, rows: Sequence[Row]) -> list[Likelihood]:
     """For each row's scored tokens. The head runs on those alone."""
     device, found = model.device, {}
     for indices in _batches(rows, BATCH_TOKENS[device.type]):
-        batch = collate([rows[index] for index in indices]).map(lambda tensor: tensor.to(device))
+        batch = collate([rows[index] for index in indices]).to(device)
         hidden = model.read(batch.tokens, **batch.layout).flatten(0, -2)
         counts = [rows[index].target_count for index in indices]
-        by_row = (x.cpu().split(counts) for x in judge(model.lm_head, hidden, batch.targets))
+        by_row = (x.cpu().split(counts) for x in model.score(hidden, batch.targets))
         for index, score, hit in zip(indices, *by_row, strict=True):
             found[index] = Likelihood(score.double().sum().item(), bool(hit.all()))
     return [found[index] for index in range(len(rows))]

@@ -9,11 +9,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gpt.model.attention import Attend, as_bias, fused_attention
+from gpt.model.shape import Shape
 from gpt.model.transformer import GPT
 
 
 def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
+
+
+def cache_bytes(shape: Shape, dtype: torch.dtype, slots: int, length: int) -> int:
+    """What a cache takes once it has grown to hold `slots` sequences of `length`."""
+    token_bytes = 2 * shape.layers * shape.key_heads * shape.head_width * dtype.itemsize
+    return (power_of_two(slots) + 1) * power_of_two(length) * token_bytes
 
 
 def _mask(ends: Tensor, length: int, dtype: torch.dtype) -> Tensor:
@@ -72,13 +79,15 @@ class KVCache:
     """A slot for each sequence. What has not been reserved ahead grows in doublings."""
 
     def __init__(self, model: GPT) -> None:
-        shape = model.shape
+        self.shape, self.like = model.shape, torch.zeros((), dtype=model.dtype, device=model.device)
+        self.moves = 0
+        """Counts the times that the memory has moved, which ends every CUDA graph."""
+        self.release()
+
+    def release(self) -> None:
         # (layers, keys and values, slots, heads, time, head size)
-        size = (shape.layers, 2, 0, shape.key_heads, 0, shape.head_width)
-        self.memory = torch.zeros(size, dtype=model.dtype, device=model.device)
-        self.token_bytes = 2 * shape.layers * shape.key_heads * shape.head_width
-        self.token_bytes *= model.dtype.itemsize
-        self.slots = self.length = 0
+        size = (self.shape.layers, 2, 0, self.shape.key_heads, 0, self.shape.head_width)
+        self.memory, self.slots, self.length = self.like.new_zeros(size), 0, 0
         self._layers: list[list[Tensor]] = []
 
     def reserve(self, slots: int, length: int) -> None:
@@ -91,11 +100,13 @@ class KVCache:
         # With some to spare no slice is the whole, a case that the compiler would treat apart.
         self.memory = _zeros((layers, 2, slots + 1, heads, length + 8, head_width), old)
         self.memory[:, :, :old_slots, :, :old_length] = old
-        self.slots, self.length = slots, length
+        self.slots, self.length, self.moves = slots, length, self.moves + 1
         self._layers = [[half.detach() for half in layer] for layer in self.memory]
 
     def bytes_for(self, slots: int, length: int) -> int:
-        return (power_of_two(slots) + 1) * power_of_two(length) * self.token_bytes
+        """Once it has grown to hold that too."""
+        sizes = max(slots, self.slots), max(length, self.length)
+        return cache_bytes(self.shape, self.like.dtype, *sizes)
 
     def part(self, slot: int, length: int | None = None) -> Tensor:
         """A view of one sequence: (layers, keys and values, heads, time, head size)."""

@@ -25,10 +25,6 @@ OPTIONS: dict[str, Any] = {
 }
 
 
-class NotBuiltError(Exception):
-    pass
-
-
 def just_in_time() -> RunBlock:
     """For a GPU, where a CUDA graph takes Python out of the step.
 
@@ -76,15 +72,24 @@ class _Flat(nn.Module):
                 owner[name] = tensor
 
 
+def library_path(shape: Shape, block: nn.Module, dtype: torch.dtype) -> Path:
+    switches = shape.model_dump(exclude={"layers", "vocab_size"}, mode="json")
+    code: list[Any] = [*map(type, block.modules()), DecodeAttention, rotate, AheadOfTime]
+    sources = sorted({Path(file).read_text() for file in set(map(inspect.getfile, code))})
+    # The code is for this very CPU, and a home folder may be shared between machines.
+    machine = [torch.__version__, platform.node(), torch.get_num_threads()]
+    key = digest([switches, repr(block), str(dtype), sources, machine])
+    return cache_dir() / "compiled" / key / "block.pt2"
+
+
 class AheadOfTime:
     """For a CPU, where Python between the kernels would take half of a step.
 
     The block becomes a shared library, which is kept in the cache and loads at once.
     """
 
-    def __init__(self, shape: Shape, may_build: bool) -> None:
-        self.may_build = may_build
-        self.switches = shape.model_dump(exclude={"layers", "vocab_size"}, mode="json")
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
         self.holders = cache(_holders)
         self.library: Any = None
 
@@ -99,14 +104,7 @@ class AheadOfTime:
         return self.library.boxed_run(tensors)[0]
 
     def _build(self, block: nn.Module, tensors: list[Tensor]) -> Path:
-        code: list[Any] = [*map(type, block.modules()), DecodeAttention, rotate, AheadOfTime]
-        sources = sorted({Path(inspect.getfile(part)).read_text() for part in code})
-        # The code is for this very CPU, and a home folder may be shared between machines.
-        machine = [torch.__version__, platform.node(), torch.get_num_threads()]
-        key = digest([self.switches, repr(block), str(tensors[0].dtype), sources, machine])
-        path = cache_dir() / "compiled" / key / "block.pt2"
-        if not (self.may_build or path.exists()):
-            raise NotBuiltError
+        path = library_path(self.shape, block, tensors[0].dtype)
         with locked(path.parent, wait=True):
             if not path.exists():
                 from torch._inductor import aoti_compile_and_package

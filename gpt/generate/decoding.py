@@ -2,15 +2,16 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gpt.cuda_graphs import CudaGraphs
+from gpt.fast_paths import matches_plain
 from gpt.generate.cache import KVCache, power_of_two
-from gpt.generate.compiling import AheadOfTime, NotBuiltError, just_in_time
+from gpt.generate.compiling import AheadOfTime, just_in_time, library_path
 from gpt.generate.weights import SMALL_WIDTH
 from gpt.model.attention import changing_shapes
 from gpt.model.transformer import GPT
@@ -35,31 +36,12 @@ class Adapters:
         """`places` is the result of `find`, on the model's device."""
 
 
-def capture(run: Callable[[], Tensor], pool: Any) -> Callable[[], Tensor]:
-    """Record the kernels of `run`, to be replayed on the same memory with one launch."""
-    warming = torch.cuda.Stream()
-    warming.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(warming):
-        run()
-    torch.cuda.current_stream().wait_stream(warming)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-        result = run()
-
-    def replay() -> Tensor:
-        graph.replay()
-        return result
-
-    return replay
-
-
 class DecodePass:
     def __init__(self, model: GPT, cache: KVCache, adapters: Adapters, graphed: bool) -> None:
         self.model, self.cache, self.adapters, self.graphed = model, cache, adapters, graphed
         self._eager_model, self.is_compiled = model, False
-        self._graphs: dict[object, tuple[list[Tensor], Callable[[], Tensor]]] = {}
+        self._graphs: CudaGraphs | None = None
         self._recorded_on: object = None
-        self._pool: Any = None
 
     def __call__(self, tokens: list[int], ends: list[int], adapters: list[Any]) -> Tensor:
         """Logits for `tokens`, one in each of the first slots, at the positions `ends`."""
@@ -79,41 +61,48 @@ class DecodePass:
         return self.model(tokens[:, None], positions=ends[:, None], attend=attend)[:, 0]
 
     def _replay(self, length: int, inputs: list[Tensor]) -> Tensor:
-        memory = self.cache.slots, self.cache.length, self.adapters.moves, self.is_compiled
+        model, memory = self.model, (self.cache.moves, self.adapters.moves, self.is_compiled)
+        if not self._graphs:
+            self._graphs = CudaGraphs(
+                "the CUDA graph of a decoding step", model.dtype, model.device
+            )
         if memory != self._recorded_on:
-            self._graphs, self._recorded_on = {}, memory
-            self._pool = torch.cuda.graph_pool_handle() if self.cache.memory.is_cuda else None
-        if (sizes := (length, inputs[-1].shape)) not in self._graphs:
-            fixed = [values.to(self.model.device) for values in inputs]
-            self._graphs[sizes] = fixed, capture(partial(self._run, length, *fixed), self._pool)
-        fixed, replay = self._graphs[sizes]
-        for target, values in zip(fixed, inputs, strict=True):
-            target.copy_(values)
-        return replay()
+            self._graphs.clear()
+            self._recorded_on = memory
+        return self._graphs(lambda *fixed: [self._run(length, *fixed)], inputs, length)[0]
 
     @torch.no_grad()
-    def compile(self, may_build: bool = True) -> None:
+    def compile(self) -> None:
         """Compile one block, for all layers and with every size of a batch left open."""
         model = self._eager_model
-        compiled = just_in_time() if self.graphed else AheadOfTime(model.shape, may_build)
+        compiled = just_in_time() if self.graphed else AheadOfTime(model.shape)
         # A twin with the same weights: prompts, which gain nothing, still go through the original.
         parts = (*model.model.layers, model.lm_head, *model.parameters())
         twin = copy.deepcopy(model, {id(part): part for part in parts})
         twin.model.layers = nn.ModuleList(_Through(compiled, block) for block in model.model.layers)
-        trial = DecodePass(twin, KVCache(model), self.adapters, graphed=False)
-        trial.cache.reserve(8, 64)
         try:
-            with changing_shapes():
-                trial([0] * 7, [1] * 7, [None] * 7)
+            fast, plain = partial(self._trial, twin), partial(self._trial, model)
+            if matches_plain("the compiled decoding step", fast, plain, model.dtype, model.device):
+                self.model, self.is_compiled = twin, True
         finally:
             self.adapters.select_for_all(None)
-        self.model, self.is_compiled = twin, True
+
+    def _trial(self, model: GPT) -> list[Tensor]:
+        """The logits of sequences of several lengths, and what they leave in a cache of noise."""
+        trial = DecodePass(model, KVCache(model), self.adapters, graphed=False)
+        trial.cache.reserve(8, 64)
+        trial.cache.memory.normal_()
+        ends = [min(number, model.shape.context - 1) for number in (1, 2, 4, 5, 8, 9, 10)]
+        with changing_shapes():
+            logits = trial(torch.randint(model.shape.vocab_size, (7,)).tolist(), ends, [None] * 7)
+        return [logits - logits.mean(), trial.cache.memory[:, :, range(7), :, ends]]
 
     def use_library(self) -> None:
         """Take what a server has compiled before on this CPU, if anything: that costs no time."""
         if not self.graphed and self.model.shape.width > SMALL_WIDTH:
-            with suppress(NotBuiltError):
-                self.compile(may_build=False)
+            block = self.model.model.layers[0]
+            if library_path(self.model.shape, block, self.model.dtype).exists():
+                self.compile()
 
 
 class _Through(nn.Module):

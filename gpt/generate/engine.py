@@ -1,5 +1,6 @@
 """The one generation path: sequences join and leave a batch that advances a token at a time."""
 
+import math
 from collections import deque
 from collections.abc import Iterable
 
@@ -13,7 +14,6 @@ from gpt.generate.prefixes import Prefix, PrefixStore
 from gpt.generate.request import Generation, Listener, Request
 from gpt.generate.sampling import NO_TOKEN, choose
 from gpt.model.attention import changing_shapes
-from gpt.model.loss import judge
 from gpt.model.transformer import GPT
 from gpt.tokenizer import Tokenizer
 
@@ -21,6 +21,8 @@ CHUNK_TOKENS = {"cpu": 256, "cuda": 2048}
 """How much prompt is read between two tokens of the answers under way."""
 PASS_TOKENS = {"cpu": 1, "cuda": 512}
 """What the shortest prompt counts as: on a GPU, a pass costs its launches whatever its size."""
+CACHE_SHARE = 0.5
+"""Of the memory that a model leaves. The rest is for growing, adapters, prefixes and prompts."""
 UNDISTURBED_CHUNKS = 8
 """With no answer under way, this many chunks are read in one pass."""
 
@@ -42,7 +44,10 @@ class Engine:
         context: int | None = None,
         adapters: Adapters | None = None,
         graphed: bool = False,
+        cache_budget: float = math.inf,
     ) -> None:
+        """Requests wait while the cache that they would need is over `cache_budget` bytes."""
+        self.cache_budget = cache_budget
         self.model, self.tokenizer, self.slots = model.eval(), tokenizer, slots
         self.context = context or model.shape.context
         self.adapters = adapters or Adapters()
@@ -114,7 +119,7 @@ class Engine:
 
     def _advance(self, slots: list[int], logits: Tensor) -> None:
         # Columns past the vocabulary are padding, which no text has a token for.
-        logits = logits[:, : self.tokenizer.vocab_size].float()
+        logits = logits[:, : self.tokenizer.vocab_size]
         tokens = choose(logits, [self.running[slot].sampler for slot in slots])
         for slot, token in zip(slots, tokens, strict=True):
             if token == NO_TOKEN:
@@ -126,7 +131,7 @@ class Engine:
         for slot, generation in enumerate(self.running):
             if generation.is_reading:
                 return slot
-        if not self.waiting or len(self.running) == self.slots:
+        if not self.waiting or len(self.running) == self.slots or not self._make_room():
             return None
         slot, generation = len(self.running), self.waiting.popleft()
         self.running.append(generation)
@@ -135,6 +140,19 @@ class Engine:
         known = (self._prefix(other, self.running[other].cached) for other in range(slot))
         generation.cached = generation.reused = self.prefixes.fill(wanted, known)
         return slot
+
+    def _make_room(self) -> bool:
+        """For the next request and those under way, each at its longest. One alone always runs."""
+        requests = [generation.request for generation in (*self.running, self.waiting[0])]
+        longest = max(
+            len(request.prompt) + max(request.sampling.max_new_tokens, len(request.reference))
+            for request in requests
+        )
+        if self.cache.bytes_for(len(requests), min(longest, self.context)) <= self.cache_budget:
+            return True
+        if not self.running:  # many short slots may have to give way to a few long ones
+            self.cache.release()
+        return not self.running
 
     def _prefix(self, slot: int, length: int) -> Prefix:
         generation = self.running[slot]
@@ -161,7 +179,7 @@ class Engine:
         self.adapters.select_for_all(generation.request.adapter)
         if reference:
             hidden = self.model.read(inputs, **layout)  # type: ignore[arg-type]
-            scores, _ = judge(self.model.lm_head, hidden, inputs.new_tensor(reference))
+            scores, _ = self.model.score(hidden, inputs.new_tensor(reference))
             generation.reference_loss = -float(scores.sum())
             logits = self.model.lm_head(hidden[:1])
         else:

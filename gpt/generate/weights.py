@@ -179,15 +179,33 @@ def _joined(linears: list[Any], kind: Callable[[nn.Linear], CompactLinear]) -> l
     return [Share(whole, pending, start, stop) for start, stop in pairwise(ends)]
 
 
+class Float32Head(nn.Module):
+    """Reads small weights and still gives logits that are not rounded to 16 bits."""
+
+    def __init__(self, linear: CompactLinear) -> None:
+        super().__init__()
+        self.linear = linear
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.linear(hidden.float())
+
+
+def _in_float32(head: nn.Linear) -> nn.Linear:
+    linear = nn.Linear(head.in_features, head.out_features, bias=False, device="meta")
+    linear.weight = nn.Parameter(head.weight.float(), requires_grad=False)
+    return linear
+
+
 def compact_weights(model: GPT, int8: bool, may_round: bool = False) -> None:
     """Replace the linear layers of a model that will only be read from."""
     can_pack = model.device.type == "cpu" and "fbgemm" in torch.backends.quantized.supported_engines
-    kind: Callable[[nn.Linear], CompactLinear]
+    is_large = can_pack and model.shape.width > SMALL_WIDTH
+    kind: Callable[[nn.Linear], CompactLinear] = partial(PackedLinear, may_round=may_round)
     if int8:
         kind = PackedInt8Linear if can_pack else Int8Linear
-    elif can_pack and model.dtype == torch.float32 and model.shape.width > SMALL_WIDTH:
-        kind = partial(PackedLinear, may_round=may_round)
-    else:
+    if is_large or (int8 and can_pack):
+        model.set_submodule("lm_head", Float32Head(kind(_in_float32(model.lm_head))))
+    if not (int8 or (is_large and model.dtype == torch.float32)):
         return
     for block in model.model.layers:
         for part in block.get_submodule("self_attn"), block.get_submodule("mlp"):
@@ -196,5 +214,3 @@ def compact_weights(model: GPT, int8: bool, may_round: bool = False) -> None:
             shares = _joined([linears[name] for name in reading], kind)
             for name, layer in zip(linears, [*shares, kind(linears[writing])], strict=True):
                 part.set_submodule(name, layer)
-    if kind is not Int8Linear:  # which would slow the head, as that is not compiled
-        model.set_submodule("lm_head", kind(model.lm_head))

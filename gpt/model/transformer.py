@@ -14,7 +14,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from gpt.model.attention import Attend, fused_attention
-from gpt.model.loss import Score, Shortlist, head_loss, score_logits
+from gpt.model.loss import (
+    CrossEntropy,
+    Shortlist,
+    cross_entropy,
+    float32_logits,
+    head_loss,
+    score_targets,
+)
 from gpt.model.positions import Rotation, rotate, rotation_at, sinusoids
 from gpt.model.shape import Shape
 
@@ -86,6 +93,10 @@ class Block(nn.Module):
         x = x + self.dropout(self.self_attn(self.input_layernorm(x), rotation, attend))
         return x + self.dropout(self.mlp(self.post_attention_layernorm(x)))
 
+    @property
+    def has_dropout(self) -> bool:
+        return any(isinstance(module, nn.Dropout) and module.p for module in self.modules())
+
 
 class Decoder(nn.Module):
     """Token ids to one vector a token, which holds what may come next."""
@@ -114,7 +125,9 @@ class Decoder(nn.Module):
         x = self.dropout(x)
         for block, attend in zip(self.layers, attends, strict=True):
             if self.recompute_activations and self.training:
-                x = checkpoint(block, x, rotation, attend, use_reentrant=False)
+                # Saving the random state is needless without dropout, and no CUDA graph can do it.
+                options = {"use_reentrant": False, "preserve_rng_state": block.has_dropout}
+                x = checkpoint(block, x, rotation, attend, **options)
             else:
                 x = block(x, rotation, attend)
         return self.norm(x)
@@ -125,15 +138,15 @@ class Head(nn.Linear):
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape.width, shape.embedding_rows, bias=False)
-        self.score: Score = score_logits
+        self.cross_entropy: CrossEntropy = cross_entropy
 
     def forward(
         self, hidden: Tensor, targets: Tensor | None = None, shortlist: Shortlist | None = None
     ) -> Tensor:
         if targets is None:
-            return F.linear(hidden, self.weight)
+            return float32_logits(hidden, self.weight)
         return head_loss(
-            hidden.flatten(0, -2), self.weight, targets.flatten(), shortlist, self.score
+            hidden.flatten(0, -2), self.weight, targets.flatten(), shortlist, self.cross_entropy
         )
 
 
@@ -185,6 +198,10 @@ class GPT(nn.Module):
     def dtype(self) -> torch.dtype:
         return self.model.embed_tokens.weight.dtype
 
+    def score(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Each target's log-probability, and whether it was the first choice."""
+        return score_targets(self.lm_head, self.shape.embedding_rows, hidden, targets)
+
     def tie_head(self) -> None:
         if self.shape.tied_head:
             self.lm_head.weight = self.model.embed_tokens.weight
@@ -209,12 +226,6 @@ class GPT(nn.Module):
         if name == "lm_head":
             return 0.02 if shape.tied_head else 0.0
         return 0.0 if writes_to_stream else shape.width**-0.5
-
-    def compile_blocks(self) -> None:
-        """Compile one block and reuse it for all: a fraction of the time of a whole-model graph."""
-        for block in self.model.layers:
-            block.compile()
-        self.lm_head.score = torch.compile(score_logits)
 
 
 def empty_model(shape: Shape) -> GPT:

@@ -1,10 +1,6 @@
-"""The DeepSpeed engine: its settings, one training step, and its state as whole tensors."""
+"""One training step on the DeepSpeed engine, and the engine's state as whole tensors."""
 
-import logging
-import os
 from collections.abc import Iterable
-from contextlib import redirect_stdout
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,138 +9,101 @@ from torch import Tensor
 from gpt.config import RunConfig
 from gpt.data.batches import Batch
 from gpt.model.transformer import GPT, Block
-from gpt.train.groups import Group, adam_betas
+from gpt.train.backward import FlatBackward, FlatWeights, LocalBackward, ShardedBackward
+from gpt.train.compiling import CompiledBlocks, compile_arithmetic, compile_loss
+from gpt.train.execution import Execution
+from gpt.train.groups import Group
 from gpt.train.optimizer import Lookup, ShardedOptimizer
+from gpt.train.rules import Muon
 from gpt.train.world import World
+from gpt.train.zero import deepspeed_json, import_deepspeed, norm_of, start_deepspeed, use_one_norm
 
-BUCKET_ELEMENTS = 2**25
-"""Gradients sent at once. DeepSpeed's default takes 1 to 2 GB whatever the model."""
 LOSS_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
-
-
-@dataclass(frozen=True)
-class Execution:
-    """How a step is carried out. None of this changes what is learned."""
-
-    dtype: torch.dtype
-    stage: int
-    micro_tokens: int
-    passes: int
-    """Micro-batches that each rank accumulates in a step."""
-
-    @property
-    def accumulates_in_fp32(self) -> bool:
-        """Summing many bf16 gradients loses the small ones. DeepSpeed offers fp32 from stage 1."""
-        return self.dtype == torch.bfloat16 and self.passes > 1 and self.stage > 0
-
-
-def bucket_elements(groups: list[Group]) -> int:
-    elements = sum(group.elements for group in groups)
-    return min(BUCKET_ELEMENTS, elements + elements % 2)  # DeepSpeed takes no odd size
-
-
-def deepspeed_json(config: RunConfig, execution: Execution, groups: list[Group]) -> dict[str, Any]:
-    zero, bucket = config.zero, bucket_elements(groups)
-    on_host = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
-    sharding: dict[str, Any] = {
-        "stage": execution.stage,
-        "reduce_bucket_size": bucket,
-        "allgather_bucket_size": bucket,
-        "stage3_prefetch_bucket_size": bucket,
-        "stage3_max_live_parameters": 2 * bucket,
-        "stage3_max_reuse_distance": bucket,
-        "sub_group_size": 2**62,  # the groups are small already, and must stay whole
-    }
-    if zero.offload_optimizer:
-        sharding["offload_optimizer"] = on_host
-    if zero.offload_parameters:
-        sharding["offload_param"] = on_host
-    settings = {
-        "train_micro_batch_size_per_gpu": 1,  # DeepSpeed only counts samples with it
-        "gradient_accumulation_steps": execution.passes,
-        "gradient_clipping": config.optimizer.clip,
-        "bf16": {"enabled": execution.dtype == torch.bfloat16},
-        "fp16": {"enabled": execution.dtype == torch.float16},
-        "zero_optimization": sharding,
-        "zero_allow_untested_optimizer": True,
-        "zero_force_ds_cpu_optimizer": False,  # which would need a C++ compiler
-        "timers": {"throughput": {"enabled": False}},  # it waits for the GPU at every step
-    }
-    if execution.accumulates_in_fp32:
-        settings["data_types"] = {"grad_accum_dtype": "fp32"}
-    return settings
-
-
-def import_deepspeed(device: torch.device) -> Any:
-    os.environ.setdefault("DS_ACCELERATOR", device.type)
-    logging.disable(logging.WARNING)  # it logs while it is being imported
-    try:
-        import deepspeed
-    finally:
-        logging.disable(logging.NOTSET)
-    deepspeed.utils.logger.setLevel(logging.ERROR)
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a C++ build, for CPU ranks
-    return deepspeed
 
 
 class TrainingEngine:
     def __init__(
         self, model: GPT, groups: list[Group], config: RunConfig, execution: Execution, world: World
     ) -> None:
-        self.model, self.world = model, world
-        deepspeed = import_deepspeed(world.device)
-        stage = execution.stage
-        if stage == 3:
-            deepspeed.utils.set_z3_leaf_modules(model, [Block])  # one gather a block, not a layer
-            # A block is released once its input has a gradient. Behind a frozen embedding there
-            # would be none to wait for, and the first block would go before its backward pass.
-            model.model.embed_tokens.register_forward_hook(lambda _, __, x: x.requires_grad_())
-        parameters = dict(model.named_parameters())
+        self.model, self.execution, self.world = model, execution, world
+        parameters, stage = dict(model.named_parameters()), execution.stage
         exact = {name: parameters[name].detach() for group in groups for name in group.names}
-        self.optimizer = ShardedOptimizer(groups, parameters)
-        settings = deepspeed_json(config, execution, groups)
-        with redirect_stdout(None):  # it prints memory reports at any level of logging
-            self.engine, *_ = deepspeed.initialize(
-                model=model, optimizer=self.optimizer, config=settings
-            )
+        members = [[parameters[name] for name in group.names] for group in groups]
+        flat = FlatWeights(members) if execution.flat else None
+        self.optimizer = ShardedOptimizer(
+            groups, [[weight] for weight in flat.weights] if flat else members, config.optimizer
+        )
+        self.blocks = self._compile(config, groups) if execution.compiled else None
+        if stage == 3:  # one gather a block, not a layer
+            import_deepspeed(world.device).utils.set_z3_leaf_modules(model, [Block])
+        if stage == 3 or execution.compiled:
+            # Behind a frozen embedding the first block's input has no gradient. It would be
+            # compiled apart, and ZeRO-3 would release it before its backward pass.
+            model.model.embed_tokens.register_forward_hook(lambda _, __, x: x.requires_grad_())
+        settings = deepspeed_json(config, execution, groups, world)
+        self.engine = start_deepspeed(flat or model, self.optimizer, settings, world)
+        self._attach_optimizer(exact.pop)
+        self.backward: FlatBackward | ShardedBackward = ShardedBackward(self.engine)
+        if flat:
+            self.backward = FlatBackward(self.engine, model, execution)
+        elif execution.zero_passes < execution.passes:
+            self.backward = LocalBackward(self.engine, [p for group in members for p in group])
+
+    def _compile(self, config: RunConfig, groups: list[Group]) -> CompiledBlocks:
+        device, rules = self.world.device, [group.rule for group in groups]
+        compile_loss(self.model, self.execution, device)
+        muon = next((rule for rule in rules if isinstance(rule, Muon)), None)
+        if muon and not config.zero.offload_optimizer:  # AdamW is one fused kernel as it is
+            self.optimizer.arithmetic = compile_arithmetic(muon.momentum, muon.dtype, device)
+        return CompiledBlocks(self.model, self.execution, device)
+
+    @torch.no_grad()
+    def _attach_optimizer(self, exact_weights: Lookup) -> None:
+        stage = self.execution.stage
         if stage == 3:
             masters = [[flat] for flat in self.engine.optimizer.fp32_partitioned_groups_flat]
         else:
             masters = [list(entry["params"]) for entry in self.optimizer.param_groups]
-        self.optimizer.attach(masters, stage, world, adam_betas(config.optimizer))
-        with torch.no_grad():
-            for shard in self.optimizer.shards:
-                shard.import_weights(exact.pop)
+
+        def whole_norm() -> Tensor:
+            return norm_of(master.grad for group in masters for master in group)
+
+        norm = use_one_norm(self.engine, self.world) if stage else whole_norm
+        self.optimizer.attach(masters, stage, self.world, norm)
+        for shard in self.optimizer.shards:
+            shard.import_weights(exact_weights)
 
     def step(self, batches: Iterable[Batch], target_count: int, rate_factor: float) -> Tensor:
         """Learn from one global batch. Returns this rank's part of the mean loss, still on its
-        device: nothing here waits for the GPU.
+        device, so that the host can queue the next step meanwhile.
         """
         if not self.model.training:  # which visits every module
-            self.engine.train()
-        self.optimizer.rate_factor = rate_factor
+            self.model.train()
+        self.optimizer.rate_factor, self.optimizer.grad_norm = rate_factor, None
+        # Dividing by the whole step's count gives each token the same weight, wherever it fell.
+        # DeepSpeed averages over ranks, and we want their sum.
+        weight = self.world.size / target_count
         total = torch.zeros((), device=self.world.device)
-        for batch in batches:
-            # Dividing by the whole step's count gives each token the same weight, wherever it fell.
-            loss = batch.loss(self.engine, self.world.device) / target_count
-            # DeepSpeed averages over ranks, and we want their sum.
-            self.engine.backward(loss * self.world.size, scale_wrt_gas=False)
-            self.engine.step()  # acts after the last pass only
-            total += loss.detach()
-        return total
+        for number, batch in enumerate(batches, 1):
+            if self.blocks:
+                self.blocks.check(batch)
+            total += self.backward(batch, weight, is_last=number == self.execution.passes)
+        self.engine.step()
+        return total / target_count
 
     @torch.no_grad()
     def summed_loss(self, batches: Iterable[Batch]) -> Tensor:
         """With dropout off."""
-        self.engine.eval()
+        self.model.eval()
+        model = self.model if self.execution.flat else self.engine
         total = torch.zeros((), device=self.world.device, dtype=torch.float64)
         for batch in batches:
-            total += batch.loss(self.engine, self.world.device)
+            total += batch.loss(model, self.world.device)
         return total
 
     def grad_norm(self) -> float | None:
-        """The last step's, before clipping."""
-        norm = self.engine.get_global_grad_norm()
+        """The last step's, before clipping; None if DeepSpeed skipped that step."""
+        norm = self.optimizer.grad_norm
         return None if norm is None else float(norm)
 
     @torch.no_grad()
@@ -180,10 +139,7 @@ class TrainingEngine:
                 setattr(scaler, name, value)
 
     def _loss_scaler(self) -> Any:
-        if not self.engine.fp16_enabled():
-            return None
-        wrapper = self.engine.optimizer
-        return wrapper.loss_scaler if self.engine.zero_optimization() else wrapper.loss_scale_config
+        return self.engine.optimizer.loss_scaler if self.engine.fp16_enabled() else None
 
     def close(self) -> None:
         self.engine.destroy()

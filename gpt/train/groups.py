@@ -76,14 +76,16 @@ def group_parameters(
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             kind = _kind(name, parameter, shape)
-            members[kind, parameter.shape if kind == "matrix" else None][name] = parameter.shape
+            is_stacked = kind == "matrix" and config.name in rules
+            members[kind, parameter.shape if is_stacked else None][name] = parameter.shape
 
     rates, groups = peak_rates(config, shape, from_scratch), []
     for (kind, matrix), shapes in members.items():
         names = list(shapes)
         size = len(names)
-        if matrix:  # a multiple of the ranks, so that each rank's slice is whole matrices
-            size = ranks * max(1, GROUP_ELEMENTS // (ranks * matrix.numel()))
+        if kind == "matrix":  # a multiple of the ranks, so that each rank's slice is whole matrices
+            largest = max(map(torch.Size.numel, shapes.values()))
+            size = ranks * max(1, GROUP_ELEMENTS // (ranks * largest))
         for start in range(0, len(names), size):
             chosen = names[start : start + size]
             groups.append(
@@ -91,7 +93,7 @@ def group_parameters(
                     chosen,
                     [shapes[name] for name in chosen],
                     rates[kind],
-                    weight_decay=config.weight_decay if matrix else 0.0,
+                    weight_decay=config.weight_decay if kind == "matrix" else 0.0,
                     rule=rules.get(config.name) if matrix else None,
                 )
             )

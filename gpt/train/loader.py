@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from gpt.data.batches import Batch, Row, collate, deal, passes_needed
+from gpt.data.batches import Batch, Padding, Row, collate, deal, passes_needed
 from gpt.data.order import draw
 from gpt.data.shortlist import EXACT_SHARE, draw_shortlist
-from gpt.model.loss import Shortlist
-from gpt.train.engine import Execution
+from gpt.train.execution import Execution
 from gpt.train.job import Job
 from gpt.train.world import World
 
@@ -43,9 +42,8 @@ class Loader:
     def validation(self) -> Iterator[Batch]:
         rows = self.job.feed.validation
         tokens = sum(row.length for row in rows)
-        return self._share(
-            rows, passes_needed(tokens, self.execution.micro_tokens, self.world.size)
-        )
+        passes = passes_needed(tokens, self.execution.micro_tokens, self.world.size)
+        return map(self._pinned, self._share(rows, passes))
 
     def _load(self, index: int) -> Step:
         if self.world.device.type == "cuda":  # a new thread would pin through GPU 0
@@ -54,12 +52,19 @@ class Loader:
         if self.shortlist_size and index + 1 <= (1 - EXACT_SHARE) * self.job.steps:
             vocabulary, seed = self.job.model.shape.embedding_rows, draw(self.seed, index, "tokens")
             shortlist = draw_shortlist(rows, vocabulary, self.shortlist_size, seed)
-        batches = list(self._share(rows, self.execution.passes, shortlist))
+        batches = [
+            replace(b, shortlist=shortlist) for b in self._share(rows, self.execution.passes)
+        ]
+        if self.execution.compiled:  # the last hands may be a window short
+            count = self.execution.micro_tokens // self.job.sequence_length
+            batches = [batch if batch.packing else batch.with_windows(count) for batch in batches]
+        batches = list(map(self._pinned, batches))
         return Step(batches, sum(row.length for row in rows), sum(row.target_count for row in rows))
 
-    def _share(
-        self, rows: list[Row], passes: int, shortlist: Shortlist | None = None
-    ) -> Iterator[Batch]:
+    def _share(self, rows: list[Row], passes: int) -> Iterator[Batch]:
+        padding = Padding(self.execution.micro_tokens, self.job.sequence_length)
         for hand in deal(rows, passes * self.world.size)[self.world.rank :: self.world.size]:
-            batch = replace(collate(hand), shortlist=shortlist)
-            yield batch.map(Tensor.pin_memory) if self.world.device.type == "cuda" else batch
+            yield collate(hand, padding if self.execution.varlen else None)
+
+    def _pinned(self, batch: Batch) -> Batch:
+        return batch.map(Tensor.pin_memory) if self.world.device.type == "cuda" else batch

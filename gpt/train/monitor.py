@@ -19,7 +19,7 @@ from gpt.files import atomic, write_text
 from gpt.hardware import GIB, find_card
 from gpt.run_folder import CONFIG_FILE, METRICS_FILE, PLOT_FILE, read_metrics
 from gpt.train.checkpoints import Progress
-from gpt.train.engine import Execution
+from gpt.train.execution import Execution
 from gpt.train.groups import peak_rates
 from gpt.train.job import Job
 from gpt.train.sizing import Workload

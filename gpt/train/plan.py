@@ -5,26 +5,30 @@ from typing import Any
 
 import torch
 
-from gpt.errors import GraftError
 from gpt.hardware import (
-    CARDS,
+    CUDA_OVERHEAD,
     DTYPES,
     GIB,
+    UNLISTED_TFLOPS,
     Card,
+    choose_card,
     default_device,
     find_card,
     pick_dtype,
     total_memory,
 )
-from gpt.train.sizing import CUDA_OVERHEAD, Workload, memory_advice
+from gpt.train.execution import Execution
+from gpt.train.sizing import Workload, as_keys, memory_savings
 
 ASSUMED_MFU = 0.4
-UNLISTED_TFLOPS = 50
+SHORTEST_ADVISED = 256
 ASSUMED_CPU_FLOPS_A_CORE = 2.5e10
 
 
 @dataclass(frozen=True)
 class Plan:
+    command: str
+    """`pretrain` or `sft`."""
     parameters: int
     trainable_parameters: int
     steps: int | None
@@ -37,9 +41,14 @@ class Plan:
     ranks: int
     memory_bytes: dict[str, int]
     available_bytes: int
+    host_bytes: int | None
+    """What a run on GPUs needs of the host's memory, for all ranks."""
+    host_available_bytes: int | None
+    """None if the plan is for another machine."""
     tokens_per_second: float
     assumption: str
     advice: str
+    """What to change, if the run does not fit."""
 
     @property
     def peak_bytes(self) -> int:
@@ -47,7 +56,7 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        return self.peak_bytes <= self.available_bytes
+        return not self.advice
 
     @property
     def tokens(self) -> int | None:
@@ -70,6 +79,7 @@ class Plan:
         duration += _duration((self.tokens or 1e9) / self.tokens_per_second)
         verdict = "yes" if self.fits else f"no; {self.advice}"
         rows = [
+            ("command", f"graft {self.command}"),
             ("parameters", f"{self.parameters:,} ({self.trainable_parameters:,} trained)"),
             ("steps", length),
             (
@@ -79,6 +89,7 @@ class Plan:
             ),
             ("peak memory", f"{self.peak_bytes / GIB:.2f} GiB a device"),
             *((f"  {part}", f"{size / GIB:.2f}") for part, size in self.memory_bytes.items()),
+            *([("host memory", f"{self.host_bytes / GIB:.2f} GiB")] if self.host_bytes else []),
             ("fits", f"{verdict} ({self.available_bytes / GIB:.1f} GiB is free for tensors)"),
             ("estimated time", f"{duration}, assuming {self.assumption}; not a measurement"),
         ]
@@ -92,46 +103,95 @@ def _duration(seconds: float) -> str:
     return f"{seconds:.0f} seconds"
 
 
-def make_plan(workload: Workload, steps: int | None, device: str | None, ranks: int) -> Plan:
-    """`device` is a card's name or `cpu`; None is what this machine has."""
-    config = workload.config
-    local_card = None
-    if device is None and default_device().type == "cuda":
-        found = torch.cuda.get_device_properties()
-        device, local_card = (
-            found.name,
-            Card(found.total_memory / GIB, UNLISTED_TFLOPS, found.major >= 8),
-        )
-    device = device or "cpu"
-    if device == "cpu":
-        dtype = pick_dtype(config.train.precision, torch.device("cpu"))
-        available = total_memory() // ranks
-        flops = ASSUMED_CPU_FLOPS_A_CORE * torch.get_num_threads()
-        assumption = f"{flops / 1e9:.0f} GFLOP/s"
-    elif card := find_card(device) or local_card:
-        fastest = torch.bfloat16 if card.has_bfloat16 else torch.float16
-        dtype = DTYPES.get(config.train.precision, fastest)
-        available = int(card.memory_gib * GIB) - CUDA_OVERHEAD
-        flops = ASSUMED_MFU * card.peak_tflops * 1e12 * ranks
+@dataclass(frozen=True)
+class Hardware:
+    name: str
+    card: Card | None
+    """None for the CPU."""
+    ranks: int
+    host_memory: int | None
+
+    @classmethod
+    def named(cls, name: str | None, ranks: int) -> "Hardware":
+        """`name` is a card, a memory size or `cpu`; None is what this machine has."""
+        if name is None and default_device().type == "cuda":
+            found = torch.cuda.get_device_properties()
+            speed = known.peak_tflops if (known := find_card(found.name)) else UNLISTED_TFLOPS
+            card = Card(found.total_memory / GIB, speed, found.major >= 8)
+            return cls(found.name, card, ranks, total_memory())
+        if name in (None, "cpu"):
+            return cls("cpu", None, ranks, None)
+        return cls(name, choose_card(name), ranks, None)
+
+    @property
+    def kind(self) -> str:
+        return "cuda" if self.card else "cpu"
+
+    @property
+    def available(self) -> int:
+        if self.card:
+            return int(self.card.memory_gib * GIB) - CUDA_OVERHEAD
+        return total_memory() // self.ranks
+
+    def fit(self, workload: Workload) -> Execution:
+        precision, is_recent = workload.config.train.precision, False
+        if self.card:
+            is_recent = self.card.has_bfloat16
+            dtype = DTYPES.get(precision, torch.bfloat16 if is_recent else torch.float16)
+        else:
+            dtype = pick_dtype(precision, torch.device("cpu"))
+        return workload.fit(dtype, self.ranks, self.kind, self.available, is_recent)
+
+    def holds(self, workload: Workload) -> tuple[bool, bool]:
+        """Whether the devices have room for it, and whether the host has."""
+        footprint = workload.footprint(self.fit(workload), self.ranks, self.kind)
+        on_host = not self.host_memory or footprint.on_host() <= self.host_memory
+        return sum(footprint.at_peak().values()) <= self.available, on_host
+
+
+def _advice(workload: Workload, hardware: Hardware) -> str:
+    """The cheapest keys with which the run does fit. Each is planned before it is offered."""
+    on_device, on_host = hardware.holds(workload)
+    if on_device:
+        return "" if on_host else "the host needs more memory, or the model must be smaller"
+    changes: dict[str, object] = {}
+    for saving in memory_savings(workload, hardware.fit(workload), hardware.kind):
+        changes |= saving
+        if all(hardware.holds(workload.with_keys(changes))):
+            return f"it fits with {as_keys(changes)}"
+    key, length = workload.length_key, workload.sequence_length
+    while (length := length // 2) >= SHORTEST_ADVISED:
+        if all(hardware.holds(workload.with_keys(changes, length))):
+            return f"it fits with {as_keys(changes | {key: length})}"
+    return "it needs more memory, or a smaller model"
+
+
+def make_plan(workload: Workload, steps: int | None, hardware: Hardware) -> Plan:
+    config, card, execution = workload.config, hardware.card, hardware.fit(workload)
+    if card:
+        flops = ASSUMED_MFU * card.peak_tflops * 1e12 * hardware.ranks
         assumption = f"{ASSUMED_MFU:.0%} of {card.peak_tflops:g} TFLOP/s a card"
     else:
-        raise GraftError(f"no figures for {device}: choose --card from cpu, {', '.join(CARDS)}")
-    device_type = "cpu" if device == "cpu" else "cuda"
-    execution = workload.fit(dtype, ranks, device_type, available)
+        flops = ASSUMED_CPU_FLOPS_A_CORE * torch.get_num_threads()
+        assumption = f"{flops / 1e9:.0f} GFLOP/s"
     recomputing = 4 / 3 if config.train.activation_checkpointing else 1
+    footprint = workload.footprint(execution, hardware.ranks, hardware.kind)
     return Plan(
+        command="sft" if workload.packed else "pretrain",
         parameters=workload.parameters,
         trainable_parameters=workload.trainable,
         steps=steps,
         batch_tokens=config.train.batch_tokens,
         micro_batch=execution.micro_tokens // workload.sequence_length,
         accumulation=execution.passes,
-        precision=str(dtype).removeprefix("torch."),
-        device=device,
-        ranks=ranks,
-        memory_bytes=workload.memory(execution, ranks, device_type),
-        available_bytes=available,
+        precision=str(execution.dtype).removeprefix("torch."),
+        device=hardware.name,
+        ranks=hardware.ranks,
+        memory_bytes=footprint.at_peak(),
+        available_bytes=hardware.available,
+        host_bytes=footprint.on_host() if card else None,
+        host_available_bytes=hardware.host_memory,
         tokens_per_second=flops / (workload.flops_per_token * recomputing),
         assumption=assumption,
-        advice=memory_advice(config),
+        advice=_advice(workload, hardware),
     )

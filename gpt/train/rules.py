@@ -1,7 +1,8 @@
 """Update rules for whole matrices. Each works on a stack of them: (matrices, rows, columns)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -10,12 +11,42 @@ State = dict[str, Tensor]
 ADAM_EPS = 1e-10  # gradients of rare tokens' embeddings are far below the usual 1e-8
 
 
+def flat(tensor: Tensor) -> Tensor:
+    """One dimension for every shape, so that the compiler makes one kernel for all."""
+    return tensor.view(-1).detach()
+
+
+def _clipped(grads: Tensor, scale: Tensor) -> Tensor:
+    return grads.mul_(scale).nan_to_num_()  # a scale of 0 must clear an overflow too
+
+
+def nesterov(
+    grads: Tensor, average: Tensor, scale: Tensor, momentum: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """Updates the running `average` of the gradients. Returns it, and a look ahead of it."""
+    grads = _clipped(grads, scale)
+    return average.lerp_(grads, 1 - momentum), grads.lerp_(average, momentum).to(dtype)
+
+
+def descend(weights: Tensor, direction: Tensor, rate: Tensor, decay: Tensor) -> tuple[Tensor]:
+    return (weights.mul_(1 - decay).addcmul_(direction, rate, value=-1),)
+
+
+class Arithmetic(NamedTuple):
+    """The elementwise parts of an update. Compiled, each is one pass over memory."""
+
+    nesterov: Callable[..., tuple[Tensor, Tensor]] = nesterov
+    descend: Callable[..., tuple[Tensor]] = descend
+
+
 class MatrixRule(Protocol):
     def state_shapes(self, rows: int, columns: int) -> dict[str, tuple[int, int]]:
         """What is kept between steps for one matrix."""
 
-    def direction(self, grads: Tensor, state: State, step: int) -> Tensor:
-        """What to subtract at a rate of 1. Updates `state`, and may overwrite `grads`."""
+    def direction(
+        self, grads: Tensor, state: State, step: int, scale: Tensor, arithmetic: Arithmetic
+    ) -> Tensor:
+        """What to subtract at a rate of 1, for `scale` times `grads`. Overwrites those."""
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
@@ -44,13 +75,15 @@ class Muon:
     def state_shapes(self, rows: int, columns: int) -> dict[str, tuple[int, int]]:
         return {"momentum": (rows, columns)}
 
-    def direction(self, grads: Tensor, state: State, step: int) -> Tensor:
-        average = state["momentum"].lerp_(grads, 1 - self.momentum)
-        ahead = grads.lerp_(average, self.momentum)  # Nesterov
+    def direction(
+        self, grads: Tensor, state: State, step: int, scale: Tensor, arithmetic: Arithmetic
+    ) -> Tensor:
+        average = flat(state["momentum"])
+        _, ahead = arithmetic.nesterov(flat(grads), average, scale, self.momentum, self.dtype)
         # A tall matrix spreads its unit directions over more outputs.
-        return orthogonalise(ahead.to(self.dtype)).mul_(
-            max(1, grads.size(1) / grads.size(2)) ** 0.5
-        )
+        stretch = max(1, grads.size(1) / grads.size(2)) ** 0.5
+        direction = orthogonalise(ahead.view_as(grads))
+        return direction if stretch == 1 else direction.mul_(stretch)
 
 
 @dataclass(frozen=True)
@@ -66,8 +99,10 @@ class GaLore:
         rank = min(self.rank, short)
         return {"basis": (short, rank), "mean": (rank, long), "square": (rank, long)}
 
-    def direction(self, grads: Tensor, state: State, step: int) -> Tensor:
-        tall = grads.size(1) > grads.size(2)
+    def direction(
+        self, grads: Tensor, state: State, step: int, scale: Tensor, arithmetic: Arithmetic
+    ) -> Tensor:
+        tall, grads = grads.size(1) > grads.size(2), _clipped(grads, scale)
         grads = grads.mT if tall else grads
         basis, (beta1, beta2) = state["basis"], self.betas
         # The first gradients of a zero-initialised model are blank, so early on it looks again

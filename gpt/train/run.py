@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 from safetensors import safe_open
 
@@ -11,48 +12,58 @@ from gpt.files import locked, write_text
 from gpt.model.store import read_tensors
 from gpt.run_folder import IDENTITY_FILE, RESULT, checkpoint_folder
 from gpt.train.checkpoints import OPTIMIZER_FILE, Checkpoints, Progress
-from gpt.train.engine import Execution, TrainingEngine
+from gpt.train.compiling import varlen_is_right
+from gpt.train.engine import TrainingEngine
+from gpt.train.execution import Execution
 from gpt.train.identity import claim_run
 from gpt.train.job import Job
 from gpt.train.loader import Loader
 from gpt.train.monitor import Monitor, say
 from gpt.train.sizing import Workload, explaining_out_of_memory
 from gpt.train.trainer import Trainer
+from gpt.train.watchdog import Watchdog
 from gpt.train.world import World, join_world
 
 
 def train(build_job: Callable[[], Job], config: RunConfig) -> Progress:
-    folder = config.run.dir
-    checkpoints = Checkpoints(folder, config.train.keep_checkpoints, say)
-    with ExitStack() as cleanup, explaining_out_of_memory(config):
-        world = join_world()
+    world = join_world()
+    with Watchdog(world) as watchdog, ExitStack() as cleanup, watchdog.reporting():
         with world.together():
             job = build_job()
-        workload = Workload(job.model, job.sequence_length, job.from_scratch, config)
+        workload = Workload(
+            job.model, job.sequence_length, job.from_scratch, config, packed=not job.fixed_shapes
+        )
         execution = workload.fit_device(world)
-        world.on_leader(lambda: cleanup.enter_context(locked(folder)))
-        run_id, progress = world.on_leader(lambda: _open_folder(job, config, checkpoints))
-        if world.largest(not (folder / IDENTITY_FILE).exists()):
-            raise GraftError(f"run.dir must be a folder that all machines share: {folder}")
+        with explaining_out_of_memory(workload, execution, world.device.type):
+            return _run(job, workload, execution, world, cleanup)
 
-        if not progress.is_finished(job.steps, config.train.patience):
-            if compiled := workload.worth_compiling(job, world.device, say):
-                job.model.compile_blocks()
-            engine = _start_engine(job, workload, execution, progress, world)
-            cleanup.enter_context(closing(engine))
-            monitor = cleanup.enter_context(
-                closing(Monitor(config, job, workload, execution, world))
-            )
-            world.on_leader(lambda: monitor.start(run_id, progress))
-            loader = Loader(job, execution, world, config.run.seed, workload.shortlist_size)
-            Trainer(
-                job, config, world, engine, loader, monitor, checkpoints, progress, compiled
-            ).run()
 
-        step = world.on_leader(lambda: checkpoints.publish(progress))
-        score = f" (val loss {progress.best_val_loss:.4f})" if step == progress.best_step else ""
-        say(f"finished: {folder / RESULT} holds step {step}{score}")
-        return progress
+def _run(
+    job: Job, workload: Workload, execution: Execution, world: World, cleanup: ExitStack
+) -> Progress:
+    config, folder = workload.config, workload.config.run.dir
+    checkpoints = Checkpoints(folder, config.train.keep_checkpoints, say)
+    world.on_leader(lambda: cleanup.enter_context(locked(folder)))
+    run_id, progress = world.on_leader(lambda: _open_folder(job, config, checkpoints))
+    if world.largest(not (folder / IDENTITY_FILE).exists()):
+        raise GraftError(f"run.dir must be a folder that all machines share: {folder}")
+
+    if not progress.is_finished(job.steps, config.train.patience):
+        if execution.varlen and not varlen_is_right(job.model.shape, execution.dtype, world.device):
+            execution = replace(execution, varlen=False, captured=False)
+        compiled = workload.worth_compiling(job.steps, execution, world.device, say)
+        execution = replace(execution, compiled=compiled)
+        engine = _start_engine(job, workload, execution, progress, world)
+        cleanup.enter_context(closing(engine))
+        monitor = cleanup.enter_context(closing(Monitor(config, job, workload, execution, world)))
+        world.on_leader(lambda: monitor.start(run_id, progress))
+        loader = Loader(job, execution, world, config.run.seed, workload.shortlist_size)
+        Trainer(job, config, world, engine, loader, monitor, checkpoints, progress).run()
+
+    step = world.on_leader(lambda: checkpoints.publish(progress))
+    score = f" (val loss {progress.best_val_loss:.4f})" if step == progress.best_step else ""
+    say(f"finished: {folder / RESULT} holds step {step}{score}")
+    return progress
 
 
 def _open_folder(job: Job, config: RunConfig, checkpoints: Checkpoints) -> tuple[str, Progress]:

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, partial
 
 import torch
@@ -11,16 +12,14 @@ from gpt.config import RunConfig
 from gpt.data.batches import passes_needed
 from gpt.data.shortlist import shortlist_size
 from gpt.errors import GraftError
-from gpt.hardware import GIB, missing_for_compiling, pick_dtype, total_memory
+from gpt.hardware import GIB, free_memory, missing_for_compiling, pick_dtype, total_memory
 from gpt.model.transformer import GPT, count_parameters
-from gpt.train.engine import Execution
+from gpt.model.varlen import suits_varlen
+from gpt.train.execution import Execution
 from gpt.train.groups import Group, group_parameters
-from gpt.train.job import Job
 from gpt.train.memory import Footprint, saved_by_a_block
 from gpt.train.world import World
 
-CUDA_OVERHEAD = GIB
-"""What the driver, the kernels and a desktop take before any tensor."""
 HEADROOM = 0.9
 """The share of memory that `auto` fills, which leaves the allocator room to fragment."""
 CPU_MICRO_TOKENS, CPU_ACTIVATION_BYTES = 4096, GIB
@@ -35,13 +34,20 @@ class Workload:
     """The size of a run. It counts the model at once, before ZeRO-3 empties the parameters."""
 
     def __init__(
-        self, model: GPT, sequence_length: int, from_scratch: bool, config: RunConfig
+        self,
+        model: GPT,
+        sequence_length: int,
+        from_scratch: bool,
+        config: RunConfig,
+        packed: bool,
     ) -> None:
+        """`packed` is for examples of many lengths, as against windows of one."""
+        self.packed = packed
         self.model, self.sequence_length = model, sequence_length
         self.from_scratch, self.config = from_scratch, config
         self.parameters = count_parameters(model)
         self.trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
-        self._block_bytes = cache(partial(saved_by_a_block, model))
+        self._saved = cache(partial(saved_by_a_block, model))
         self.shortlist_size = shortlist_size(model.shape, config.train) if from_scratch else None
         shape = model.shape
         matrices = [p for p in model.model.layers.parameters() if p.ndim == 2]
@@ -58,6 +64,19 @@ class Workload:
         partly = f", {self.trainable:,} of them trained" * (self.trainable < self.parameters)
         return f"{self.parameters:,} parameters{partly}"
 
+    @property
+    def length_key(self) -> str:
+        return "data.max_length" if self.packed else "model.context"
+
+    def with_keys(self, changes: dict[str, object], length: int | None = None) -> "Workload":
+        config = self.config
+        for key, value in changes.items():
+            name, field = key.split(".")
+            section = getattr(config, name).model_copy(update={field: value})
+            config = config.model_copy(update={name: section})
+        length = length or self.sequence_length
+        return Workload(self.model, length, self.from_scratch, config, self.packed)
+
     def groups(self, dtype: torch.dtype, ranks: int) -> list[Group]:
         return group_parameters(
             self.model,
@@ -68,66 +87,85 @@ class Workload:
             ranks=ranks,
         )
 
-    def memory(self, execution: Execution, ranks: int, device_type: str) -> dict[str, int]:
-        groups = self.groups(execution.dtype, ranks)
-        block_bytes = self._block_bytes(execution.dtype)
+    def footprint(self, execution: Execution, ranks: int, device_type: str) -> Footprint:
         return Footprint(
             self.model,
-            groups,
+            self.groups(execution.dtype, ranks),
             self.config,
             execution,
-            block_bytes,
+            self._saved(execution.dtype, device_type),
             self.sequence_length,
+            self.packed,
             ranks,
             device_type,
-        ).at_peak()
+        )
 
-    def fit(self, dtype: torch.dtype, ranks: int, device_type: str, budget: float) -> Execution:
+    def fit(
+        self,
+        dtype: torch.dtype,
+        ranks: int,
+        device_type: str,
+        budget: float,
+        has_flash_attention: bool = False,
+    ) -> Execution:
         """The configured micro-batch or, for `auto`, the largest that fits `budget` bytes."""
         settings, length = self.config.train, self.sequence_length
-        # At stage 0 DeepSpeed unscales fp16 gradients that it has never scaled.
-        stage = max(self.config.zero.stage, int(dtype == torch.float16))
+        is_flat = self.trainable < self.parameters and self.config.zero.stage < 3
+        # Without ZeRO, DeepSpeed's 16-bit optimizer waits for the GPU at each group, and in fp16
+        # it unscales gradients that it has never scaled.
+        stage = max(self.config.zero.stage, int(dtype != torch.float32 or is_flat))
+        varlen = self.packed and has_flash_attention and suits_varlen(self.model.shape, dtype)
 
         def passes_of(tokens: int) -> int:
             return passes_needed(settings.batch_tokens, tokens, ranks)
 
         def execution(passes: int) -> Execution:
-            return Execution(dtype, stage, passes_of(passes * length) * length, passes)
+            micro_tokens = passes_of(passes * length) * length
+            return Execution(dtype, stage, micro_tokens, passes, is_flat, varlen)
 
-        def fits(passes: int) -> bool:
-            needed = self.memory(execution(passes), ranks, device_type)
+        def fits(chosen: Execution) -> bool:
+            needed = self.footprint(chosen, ranks, device_type).at_peak()
             return sum(needed.values()) <= HEADROOM * budget
 
+        passes, most = 1, passes_of(length)
         if settings.micro_batch != "auto":
-            return execution(passes_of(settings.micro_batch * length))
-        fewest, most = 1, passes_of(length)
-        if device_type == "cpu":
+            passes = most = passes_of(settings.micro_batch * length)
+        elif device_type == "cpu":
             room = max(CPU_ACTIVATION_BYTES, STATE_BYTES * self.trainable)
-            fitting = room / (self._block_bytes(dtype) * self.model.shape.layers)
-            fewest = passes_of(max(length, min(int(fitting), CPU_MICRO_TOKENS)))
-        if fits(fewest):  # a single pass may fit where two, with their sum of gradients, do not
-            return execution(fewest)
-        return execution(bisect_left(range(most), True, lo=min(fewest + 1, most), key=fits))
+            fitting = room / (self._saved(dtype, device_type).by_token * self.model.shape.layers)
+            passes = passes_of(max(length, min(int(fitting), CPU_MICRO_TOKENS)))
+        # A single pass may fit where two, with their sum of gradients, do not.
+        if passes < most and not fits(execution(passes)):
+            passes = bisect_left(range(most), True, passes + 1, key=lambda n: fits(execution(n)))
+        chosen = execution(passes)
+        # Graphs keep a pass's memory to themselves. A pass too large for that has few launches
+        # for its work anyway.
+        captured = replace(chosen, captured=True)
+        return captured if self._can_capture(chosen) and fits(captured) else chosen
+
+    def _can_capture(self, execution: Execution) -> bool:
+        settings = self.config.train
+        redraws = settings.activation_checkpointing and self.model.model.layers[0].has_dropout
+        return execution.flat and execution.varlen and settings.compile is not False and not redraws
 
     def fit_device(self, world: World) -> Execution:
         device = world.device
-        dtype = pick_dtype(self.config.train.precision, device)
-        if device.type == "cuda":
-            budget = torch.cuda.mem_get_info(device)[0]
-        elif dtype == torch.float16:
+        dtype, on_gpu = pick_dtype(self.config.train.precision, device), device.type == "cuda"
+        if dtype == torch.float16 and not on_gpu:
             raise GraftError("train.precision=float16 needs a GPU")
-        else:
-            budget = total_memory() // world.size
-        return self.fit(dtype, world.size, device.type, min(world.collect(budget)))
+        budget = free_memory(device) if on_gpu else total_memory() // world.size
+        has_flash_attention = on_gpu and torch.cuda.get_device_capability() >= (8, 0)
+        budget = min(world.collect(budget))
+        return self.fit(dtype, world.size, device.type, budget, has_flash_attention)
 
     def worth_compiling(
-        self, job: Job, device: torch.device, notify: Callable[[str], None]
+        self, steps: int, execution: Execution, device: torch.device, notify: Callable[[str], None]
     ) -> bool:
         settings = self.config.train
-        flops = self.flops_per_token * settings.batch_tokens * job.steps
+        flops = self.flops_per_token * settings.batch_tokens * steps
         pays = (
             flops >= COMPILE_FROM_FLOPS[device.type]
-            and job.fixed_shapes
+            and (execution.varlen or not self.packed)  # or the shapes would keep changing
             and self.config.zero.stage < 3  # which swaps the weights under a compiled graph
         )
         if not (pays if settings.compile == "auto" else settings.compile):
@@ -139,25 +177,36 @@ class Workload:
         return not missing
 
 
-def memory_advice(config: RunConfig) -> str:
-    """The keys that would still save memory, cheapest first."""
-    train, zero = config.train, config.zero
-    options = (
-        ("a lower train.micro_batch", train.micro_batch != 1),
-        ("train.activation_checkpointing=true", not train.activation_checkpointing),
-        ("zero.offload_optimizer=true", not zero.offload_optimizer),
-        ("zero.stage=3 with zero.offload_parameters=true", not zero.offload_parameters),
-        ("a lower model.context", True),
-    )
-    return "try " + ", or ".join([option for option, is_left in options if is_left][:3])
+def memory_savings(
+    workload: Workload, execution: Execution, device_type: str, has_run_out: bool = False
+) -> Iterator[dict[str, object]]:
+    """The changes of keys that would save this run memory, cheapest first."""
+    train, zero = workload.config.train, workload.config.zero
+    if (sequences := execution.micro_tokens // workload.sequence_length) > 1:
+        yield {"train.micro_batch": sequences // 2 if has_run_out else "auto"}
+    if not train.activation_checkpointing:
+        yield {"train.activation_checkpointing": True}
+    if device_type == "cuda" and not zero.offload_optimizer and not execution.flat:
+        yield {"zero.stage": max(2, zero.stage), "zero.offload_optimizer": True}
+    if device_type == "cuda" and not zero.offload_parameters:
+        yield {"zero.stage": 3, "zero.offload_optimizer": True, "zero.offload_parameters": True}
+
+
+def as_keys(changes: dict[str, object]) -> str:
+    return " ".join(f"{key}={str(value).lower()}" for key, value in changes.items())
 
 
 @contextmanager
-def explaining_out_of_memory(config: RunConfig) -> Iterator[None]:
+def explaining_out_of_memory(
+    workload: Workload, execution: Execution, device_type: str
+) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         exhausted = isinstance(error, torch.OutOfMemoryError | MemoryError)
         if not exhausted and "can't allocate memory" not in str(error):
             raise
-        raise GraftError(f"out of memory: {memory_advice(config)}") from error
+        savings = memory_savings(workload, execution, device_type, has_run_out=True)
+        options = [*map(as_keys, savings)][:2]
+        options.append(f"a lower {workload.length_key} in a new run")
+        raise GraftError(f"out of memory: try {', or '.join(options)}") from error

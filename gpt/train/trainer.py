@@ -34,7 +34,6 @@ class Trainer:
     monitor: Monitor
     checkpoints: Checkpoints
     progress: Progress
-    compiled: bool
 
     def __post_init__(self) -> None:
         self.signals = StopSignals(self.world)
@@ -99,7 +98,8 @@ class Trainer:
 
     def _uncompiled(self) -> AbstractContextManager[object]:
         """For passes whose shapes keep changing, each of which would be compiled anew."""
-        return torch.compiler.set_stance("force_eager") if self.compiled else nullcontext()
+        is_compiled = self.engine.execution.compiled
+        return torch.compiler.set_stance("force_eager") if is_compiled else nullcontext()
 
     def _sample(self) -> list[tuple[str, str]]:
         job, length = self.job, self.config.train.sample_tokens

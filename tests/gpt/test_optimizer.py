@@ -7,8 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from gpt.config import PretrainConfig, ScheduleConfig
+from gpt.data.batches import Batch
+from gpt.model.store import open_model
+from gpt.run_folder import checkpoint_folder
 from gpt.train.pretrain import pretraining_job
-from gpt.train.rules import Muon
+from gpt.train.rules import Arithmetic, Muon
 from gpt.train.schedule import rate_factor
 from launch.recipes import load_config
 from tests.helpers import PRETRAIN_RECIPE, curve, last_tensors, run_pretrain
@@ -123,23 +126,52 @@ def test_muon_in_bf16_moves_weights_as_torch_does(shape):
     state = {"momentum": torch.zeros(1, *shape)}
     for step in range(1, 5):
         theirs.grad = torch.randn(shape)
-        ours -= Muon(0.95, torch.bfloat16).direction(theirs.grad[None].clone(), state, step)[0]
+        grads, rule = theirs.grad[None].clone(), Muon(0.95, torch.bfloat16)
+        ours -= rule.direction(grads, state, step, torch.tensor(1.0), Arithmetic())[0]
         optimizer.step()
     assert (ours - theirs).norm() < 0.03 * theirs.norm()
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
-def test_compiling_changes_no_loss(tmp_path, corpus):
+def test_compiling_changes_no_loss(tmp_path, caplog, corpus):
     keys = [
         corpus,
-        "train.micro_batch=7",
+        "train.micro_batch=3",  # of 7 windows, so that two passes are filled up
         "train.eval_every=4",
         "train.activation_checkpointing=true",
     ]
     torch._dynamo.utils.counters.clear()
     compiled = curve(run_pretrain(tmp_path / "compiled", *keys, "train.compile=true"))
     assert compiled == pytest.approx(curve(run_pretrain(tmp_path / "eager", *keys)), abs=1e-4)
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2  # all blocks, and the loss
+    assert "running without it" not in caplog.text
+    # One for all blocks, one for the loss and two for Muon: the trials compile nothing of their own.
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 4
+
+
+@pytest.mark.parametrize("name", ["muon", "adamw", "galore"])
+def test_a_step_whose_gradient_overflows_in_bf16_moves_no_weight(
+    tmp_path, monkeypatch, corpus, name
+):
+    keys = [
+        corpus,
+        f"optimizer.name={name}",
+        "train.precision=bfloat16",
+        "train.checkpoint_every=1",
+    ]
+    original, calls = Batch.loss, []
+
+    def overflowing(*arguments):
+        calls.append(loss := original(*arguments))
+        if len(calls) == 3:
+            loss.register_hook(lambda grad: grad * torch.inf)
+        return loss
+
+    monkeypatch.setattr(Batch, "loss", overflowing)
+    run = run_pretrain(tmp_path, *keys, "train.max_steps=4", "train.keep_checkpoints=4")
+    before, skipped, after = (open_model(checkpoint_folder(run, n)).weights() for n in (2, 3, 4))
+    torch.testing.assert_close(skipped, before, atol=0, rtol=0)
+    assert all(value.isfinite().all() for value in after.values())
+    assert not torch.equal(after["lm_head.weight"], before["lm_head.weight"])
 
 
 def test_schedules():

@@ -1,0 +1,31 @@
+"""How a step is carried out. None of this changes what is learned."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Execution:
+    dtype: torch.dtype
+    stage: int
+    micro_tokens: int
+    passes: int
+    """Micro-batches that each rank accumulates in a step."""
+    flat: bool = False
+    """DeepSpeed gets an adapter as a few flat tensors, and never sees the frozen model."""
+    varlen: bool = False
+    """Examples are padded to a few sizes, and go through variable-length attention."""
+    captured: bool = False
+    """Each pass is a CUDA graph."""
+    compiled: bool = False
+
+    @property
+    def zero_passes(self) -> int:
+        """The passes that DeepSpeed hears of. Gradients that it does not shard are summed first."""
+        return 1 if self.flat or self.stage < 2 else self.passes
+
+    @property
+    def accumulates_in_fp32(self) -> bool:
+        """In DeepSpeed. Summing many bf16 gradients would lose the small ones."""
+        return self.dtype == torch.bfloat16 and self.zero_passes > 1
