@@ -7,12 +7,14 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from gpt.data.documents import TEXT_COLUMNS, read_pieces, text_of
-from gpt.data.records import Record, column_name, read_records
-from gpt.data.sources import RECORD_FORMATS, TEXT_FORMATS, File, Part
+from gpt.data.documents import read_pieces
+from gpt.data.notes import Notify, ignore
+from gpt.data.records import Record, read_records
+from gpt.data.sources import CORPUS_FORMATS, RECORD_FORMATS, File, Part
+from gpt.data.text_column import TEXT_COLUMNS, TextColumn, text_of
 from gpt.errors import GraftError
 
-FORMATS = RECORD_FORMATS | TEXT_FORMATS | {".markdown", ".pdf"}
+FORMATS = CORPUS_FORMATS | {".markdown", ".pdf"}
 COLUMNS = (*TEXT_COLUMNS, "context", "passage")
 PASSAGE_CHARS = 1000
 # Where to cut, best first: paragraphs, ends of lines that end a sentence, sentences, words.
@@ -22,7 +24,7 @@ BREAKS = [re.compile(b) for b in (r"\n\s*\n", r"[.!?]\n", r"[.!?]\s|[\u3002\n]",
 class Passage(NamedTuple):
     text: str
     source: str
-    """The document's title or file name, with no folder of the machine that indexed it."""
+    """The document's title or file name, with only the folders that tell it from a namesake."""
     score: float = 0.0
     """How well it matches, as a share of the best match."""
 
@@ -44,12 +46,17 @@ def cut(text: str) -> Iterator[str]:
     yield text[start:].strip()
 
 
-def read_passages(part: Part, name: str, column: str | None = None) -> Iterator[Passage]:
-    for source, text in _documents(part, name, (column_name(column),) if column else COLUMNS):
+def passage_column(chosen: str | None, notify: Notify) -> TextColumn:
+    return TextColumn(chosen, notify, COLUMNS, also_used=("title",))
+
+
+def read_passages(part: Part, name: str, column: TextColumn | None = None) -> Iterator[Passage]:
+    """By default nothing is printed, which keeps a visitor's document out of a server's log."""
+    for source, text in _documents(part, name, column or passage_column(None, ignore)):
         yield from (Passage(piece, source) for piece in cut(text) if piece)
 
 
-def _documents(part: Part, name: str, columns: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+def _documents(part: Part, name: str, column: TextColumn) -> Iterator[tuple[str, str]]:
     if isinstance(part, File) and part.format == ".pdf":
         for number, text in enumerate(_pdf_pages(part.path), 1):
             joined = re.sub(r"(?<=[a-z])-\n(?=[a-z])", "", text)  # words broken over two lines
@@ -58,20 +65,26 @@ def _documents(part: Part, name: str, columns: tuple[str, ...]) -> Iterator[tupl
         yield from ((name, piece.text) for piece in read_pieces(part))
     else:
         # Flat question files repeat their passage once a question.
-        yield from (document for document, _ in groupby(_record_texts(part, name, columns)))
+        yield from (document for document, _ in groupby(_record_texts(part, name, column)))
 
 
-def _record_texts(part: Part, name: str, columns: tuple[str, ...]) -> Iterator[tuple[str, str]]:
-    for record in read_records(part, columns):
-        has_title = record.fields.get("title")
-        title = text_of(record, ("title",)).replace("_", " ").strip() if has_title else name
-        paragraphs = record.fields.get("paragraphs")
-        if isinstance(paragraphs, list):  # SQuAD
-            for fields in paragraphs:
-                inner = fields if isinstance(fields, dict) else {"text": fields}
-                yield title, text_of(Record(record.place, inner), columns)
-        else:
-            yield title, text_of(record, columns).replace("\r\n", "\n")
+def _record_texts(part: Part, name: str, column: TextColumn) -> Iterator[tuple[str, str]]:
+    records = _paragraphs(read_records(part, column.names, column.notify))
+    for record, text in column.texts(records, str(part)):
+        title = text_of(record, "title") if record.fields.get("title") else ""
+        yield title.replace("_", " ").strip() or name, text.replace("\r\n", "\n")
+
+
+def _paragraphs(records: Iterator[Record]) -> Iterator[Record]:
+    """SQuAD keeps an article's passages in one record."""
+    for record in records:
+        if not isinstance(paragraphs := record.fields.get("paragraphs"), list):
+            yield record
+            continue
+        article = {name: value for name, value in record.fields.items() if name != "paragraphs"}
+        for fields in paragraphs:
+            inner = fields if isinstance(fields, dict) else {"text": fields}
+            yield Record(record.place, article | inner)
 
 
 def _pdf_pages(path: Path) -> list[str]:

@@ -1,6 +1,9 @@
 """`graft index`: an index as a folder, built whole and swapped in at once."""
 
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,16 +12,17 @@ import numpy as np
 import pyarrow
 
 from adapters.retrieval.index import Index, Vectors, embed
-from adapters.retrieval.passages import FORMATS, Passage, read_passages
+from adapters.retrieval.passages import FORMATS, Passage, passage_column, read_passages
+from gpt.data.documents import READER_VERSION
+from gpt.data.notes import Notify
 from gpt.data.records import MissingColumnError
-from gpt.data.sources import File, Part, find_parts, public_name
+from gpt.data.sources import File, Part, check_outside, find_parts
 from gpt.errors import GraftError
 from gpt.files import (
     LOCK_FILE,
     DamagedFileError,
     atomic,
     digest,
-    holds_files,
     locked,
     read_versioned,
     write_versioned,
@@ -27,18 +31,38 @@ from gpt.files import (
 FORMAT_VERSION = 1
 DESCRIPTION_FILE = "graft-index.json"
 PASSAGES_FILE, VECTORS_FILE = "passages.arrow", "vectors.npy"
+BM25_FILES = {f"{name}.csc.index.npy" for name in ("data", "indices", "indptr")} | {
+    "params.index.json",
+    "vocab.index.json",
+}
 MAX_CHARS = 2 * 10**9
 """An index is built in memory, which takes about ten times its text."""
 
 
-def _passages(
-    parts: Sequence[Part], column: str | None, notify: Callable[[str], None]
-) -> Iterator[Passage]:
-    total = 0
-    for part in parts:
+def _distinct_parts(sources: Sequence[str], notify: Notify) -> list[Part]:
+    """Sources may overlap."""
+    found: dict[Path | str, Part] = {}
+    for part in (part for source in sources for part in find_parts(source, FORMATS, notify)):
+        found.setdefault(part.path.resolve() if isinstance(part, File) else str(part), part)
+    return list(found.values())
+
+
+def _source_names(parts: Sequence[Part]) -> list[str]:
+    """A file is cited by the shortest end of its path that no other file has."""
+    paths = [
+        Path(os.path.abspath(p.path)).parts if isinstance(p, File) else (str(p),) for p in parts
+    ]
+    ends = [[path[-size:] for size in range(1, len(path) + 1)] for path in paths]
+    counts = Counter(end for own in ends for end in own)
+    return ["/".join(min(own, key=counts.__getitem__)) for own in ends]
+
+
+def _passages(parts: Sequence[Part], column: str | None, notify: Notify) -> Iterator[Passage]:
+    total, text_column = 0, passage_column(column, notify)
+    for part, name in zip(parts, _source_names(parts), strict=True):
         before = total
         try:
-            for passage in read_passages(part, public_name(str(part)), column):
+            for passage in read_passages(part, name, text_column):
                 if (total := total + len(passage.text)) > MAX_CHARS:
                     raise GraftError(f"an index holds up to {MAX_CHARS:,} characters")
                 yield passage
@@ -65,17 +89,17 @@ def build_index(
     sources: Sequence[str],
     out: Path,
     embedding_model: str | None,
-    notify: Callable[[str], None],
+    notify: Notify,
     column: str | None = None,
 ) -> Index:
     """Make `out` the index of `sources` as they are now."""
     out, description = out.resolve(), out / DESCRIPTION_FILE
-    if out.is_file() or (out.exists() and holds_files(out) and not description.exists()):
-        raise GraftError(f"{out} holds something other than an index: choose another folder")
-    parts = [part for source in sources for part in find_parts(source, FORMATS)]
-    state = digest(
-        [embedding_model, [isinstance(p, File) and p.signature() for p in parts], sources, column]
-    )
+    _check_is_index(out)
+    parts = _distinct_parts(sources, notify)
+    files = [part for part in parts if isinstance(part, File)]
+    check_outside(files, out)
+    signatures = [file.signature() for file in files]
+    state = digest([READER_VERSION, embedding_model, signatures, sources, column])
     with locked(out):
         earlier = None
         try:
@@ -83,7 +107,7 @@ def build_index(
                 earlier = open_index(out)
         except DamagedFileError as error:
             notify(f"starting afresh: {error}")
-        if earlier and read_versioned(description, FORMAT_VERSION)["state"] == state:
+        if earlier and read_versioned(description, FORMAT_VERSION).get("state") == state:
             return earlier
         index = Index.of(list(dict.fromkeys(_passages(parts, column, notify))))
         if embedding_model:
@@ -91,10 +115,26 @@ def build_index(
             index = replace(index, embedding_model=embedding_model, vectors=vectors)
         with atomic(out) as scratch:
             _write(index, scratch, state)
-            ours = {path.name for path in scratch.iterdir()} | {VECTORS_FILE}
-            if strays := [path.name for path in out.iterdir() if path.name not in ours]:
-                raise GraftError(f"{out} holds {strays[0]}, which is not the index's: move it away")
+            _check_is_index(out)  # again, as building can take hours
     return index
+
+
+def _check_is_index(out: Path) -> None:
+    """The folder is replaced whole, so it must hold an index's files and no others."""
+    if not out.exists():
+        return
+    names = {path.name for path in out.iterdir()} - {LOCK_FILE} if out.is_dir() else {out.name}
+    description = {}
+    with suppress(DamagedFileError, OSError):
+        description = read_versioned(out / DESCRIPTION_FILE, FORMAT_VERSION)
+    # An index with a damaged description is still known by its other files.
+    if names and "state" not in description and not names >= {DESCRIPTION_FILE, PASSAGES_FILE}:
+        raise GraftError(f"{out} holds something other than an index: choose another folder")
+    ours = BM25_FILES | {DESCRIPTION_FILE, PASSAGES_FILE}
+    if description.get("embedding_model"):
+        ours.add(VECTORS_FILE)
+    if strays := names - ours:
+        raise GraftError(f"{out} holds {min(strays)}, which is not the index's: move it away")
 
 
 def _write(index: Index, folder: Path, state: str) -> None:
@@ -103,7 +143,6 @@ def _write(index: Index, folder: Path, state: str) -> None:
         file.write_table(index.table)
     if index.vectors is not None:
         np.save(folder / VECTORS_FILE, index.vectors)
-    (folder / LOCK_FILE).touch()  # which keeps an index inside its documents' folder unread
     content = {"state": state, "embedding_model": index.embedding_model}
     write_versioned(folder / DESCRIPTION_FILE, FORMAT_VERSION, content)
 

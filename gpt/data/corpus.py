@@ -7,9 +7,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpt.config import CorpusConfig
+from gpt.data.notes import ignore, note
 from gpt.data.prepare import Preparation, prepare
-from gpt.data.shards import Corpus, find_bin_files, is_prepared, open_bin_files, open_shards
-from gpt.data.sources import is_remote
+from gpt.data.shards import (
+    Corpus,
+    Manifest,
+    find_bin_files,
+    is_prepared,
+    open_bin_files,
+    open_shards,
+)
+from gpt.data.sources import is_remote, without_secrets
 from gpt.errors import GraftError
 from gpt.files import cache_dir, digest
 from gpt.tokenizer import GPT2_VOCAB_SIZE, CharTokenizer, Tokenizer, load_tokenizer
@@ -44,7 +52,8 @@ def open_corpus(config: CorpusConfig, required: Tokenizer | None = None) -> Corp
 
 def _sort_sources(config: CorpusConfig) -> tuple[list[_Source], dict[str, float]]:
     """The sources that are tokens already, and the weights of those that are text."""
-    if not config.weights and all(map(find_bin_files, config.path)):  # train.bin and val.bin, say
+    if not config.weights and all(find_bin_files(path, ignore) for path in config.path):
+        # train.bin and val.bin, say, make one source.
         files = [file for path in config.path for file in find_bin_files(path)]
         corpus = open_bin_files(files, config.val_fraction)
         return [_Source(config.path[0], 1.0, _capped(corpus, config))], {}
@@ -67,9 +76,19 @@ def _tokenize(raw: dict[str, float], config: CorpusConfig, tokenizer: Tokenizer 
         max_tokens=config.max_tokens,
         max_documents=config.limit,
     )
-    folder = cache_dir() / "tokens" / job.recipe()
+    first = cache_dir() / "tokens" / job.recipe()
+    version = job.reader_version()
+    folder = first if version == 1 else first.with_name(f"{first.name}-{version}")
     prepare(job, folder, wait=True)  # of several ranks, one works and the others find it done
-    return _Source(str(folder), sum(raw.values()), open_shards(folder))
+    corpus = open_shards(folder)
+    has_earlier = first != folder and is_prepared(first) and Manifest.read(first).is_complete
+    if has_earlier and open_shards(first).fingerprint != corpus.fingerprint:
+        names = ", ".join(map(without_secrets, raw))
+        note(
+            f"an earlier release of Graft read other text from {names}: "
+            f"a run that it began goes on only with those tokens, data.path={first}"
+        )
+    return _Source(str(folder), sum(raw.values()), corpus)
 
 
 def peek_at_corpus(config: CorpusConfig, required: Tokenizer | None) -> tuple[int, int | None]:

@@ -5,12 +5,15 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from gpt.data.records import MissingColumnError, Record, column_name, read_records, reading
-from gpt.data.sources import RECORD_FORMATS, File, Part
+from gpt.data.markup import markup_text
+from gpt.data.records import read_records, reading
+from gpt.data.sources import MARKUP_FORMATS, RECORD_FORMATS, File, Part
+from gpt.data.text_column import TextColumn
 from gpt.errors import GraftError
 
 PIECE_CHARS = 2**18
-TEXT_COLUMNS = ("text", "content", "document", "article", "body", "story", "code")
+READER_VERSION = 2
+"""Raised whenever the same records or markup come to give other text."""
 # Byte-pair tokenizers start a new word at whitespace after a letter, so a cut there changes no id.
 _LAST_WORD_END = re.compile(r".*\w(?=\s)", re.DOTALL)
 
@@ -22,15 +25,24 @@ class Piece(NamedTuple):
     """Whether a document ends here."""
 
 
-def read_pieces(part: Part, column: str | None = None) -> Iterator[Piece]:
-    """A text file is one document; in other formats each record is one. Blank ones are skipped."""
+def is_plain_text(part: Part) -> bool:
+    return isinstance(part, File) and part.format not in RECORD_FORMATS | MARKUP_FORMATS
+
+
+def read_pieces(part: Part, column: TextColumn | None = None) -> Iterator[Piece]:
+    """Each record is a document, and so is any other file. Blank ones are skipped."""
     if isinstance(part, File) and part.format not in RECORD_FORMATS:
-        yield from _cut(_blocks_of_file(part))
+        yield from _cut(
+            _blocks_of_file(part) if is_plain_text(part) else _blocks(markup_text(part))
+        )
         return
-    columns = (column_name(column),) if column else TEXT_COLUMNS
-    for record in read_records(part, columns):
-        text = text_of(record, columns)
-        yield from _cut(text[at : at + PIECE_CHARS] for at in range(0, len(text), PIECE_CHARS))
+    column = column or TextColumn()
+    for _, text in column.texts(read_records(part, column.names, column.notify), str(part)):
+        yield from _cut(_blocks(text))
+
+
+def _blocks(text: str) -> Iterator[str]:
+    return (text[at : at + PIECE_CHARS] for at in range(0, len(text), PIECE_CHARS))
 
 
 def _blocks_of_file(file: File) -> Iterator[str]:
@@ -39,20 +51,6 @@ def _blocks_of_file(file: File) -> Iterator[str]:
             if "\0" in block:
                 raise GraftError(f"{file} is not UTF-8 text: it has zero bytes in it")
             yield block
-
-
-def text_of(record: Record, columns: tuple[str, ...]) -> str:
-    name = next((name for name in columns if name in record.fields), None)
-    if name is None:
-        raise MissingColumnError(
-            f"{record.place}: no column called {' or '.join(columns)}; choose one of "
-            f"{', '.join(record.fields)} with --column or data.column"
-        )
-    value = record.fields[name]
-    if not isinstance(value, str | int | float | None):
-        raise GraftError(f"{record.place}: {name} holds a {type(value).__name__}, not text")
-    # Half a surrogate pair, as scraped JSON often has, cannot be encoded.
-    return "" if value is None else str(value).encode(errors="replace").decode()
 
 
 def _cut(blocks: Iterable[str]) -> Iterator[Piece]:

@@ -1,11 +1,13 @@
 """Tokenizing a corpus into shards: on all cores, in constant memory, resumably."""
 
 import os
+import re
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
@@ -13,15 +15,25 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
-from gpt.data.documents import PIECE_CHARS, Piece, read_pieces
+from gpt.data.documents import PIECE_CHARS, READER_VERSION, Piece, is_plain_text, read_pieces
+from gpt.data.notes import ignore, note
 from gpt.data.shards import MANIFEST_FILE, Manifest, Shard, SourceEntry
-from gpt.data.sources import Part, find_parts, signature, without_secrets
+from gpt.data.sources import File, Part, check_outside, find_parts, is_remote, without_secrets
+from gpt.data.text_column import TextColumn
 from gpt.errors import GraftError
 from gpt.files import digest, holds_files, locked, sync
-from gpt.tokenizer import DESCRIPTION_FILE, CharTokenizer, Tokenizer, Tokens, load_tokenizer
+from gpt.tokenizer import (
+    DEFINITION_FILE,
+    DESCRIPTION_FILE,
+    CharTokenizer,
+    Tokenizer,
+    Tokens,
+    load_tokenizer,
+)
 
 SHARD_TOKENS = 2**25
 """Progress is recorded after each shard, so this is also the most work that a crash undoes."""
+SHARD_NAME = re.compile(r"\d{2,}-(train|val)-\d{5,}\.bin")
 
 
 @dataclass(frozen=True)
@@ -48,10 +60,32 @@ class Preparation:
         shares = (weight / sum(self.weights) for weight in self.weights)
         return [([source], share) for source, share in zip(self.sources, shares, strict=True)]
 
+    @cached_property
+    def local_parts(self) -> dict[str, list[Part]]:
+        return {source: find_parts(source) for source in self.sources if not is_remote(source)}
+
+    def parts_of(self, sources: Sequence[str]) -> list[Part]:
+        return [part for name in sources for part in self.local_parts.get(name) or find_parts(name)]
+
+    def files_of(self, source: str) -> list[File]:
+        return [part for part in self.local_parts.get(source, []) if isinstance(part, File)]
+
     def recipe(self) -> str:
+        """Changes when local files do. Remote data counts as fixed, so that it needs no network."""
+        settings = {setting.name: getattr(self, setting.name) for setting in fields(self)}
         tokenizer = self.tokenizer and self.tokenizer.fingerprint
-        sources = [signature(source) for source in self.sources]
-        return digest(vars(self) | {"sources": sources, "tokenizer": tokenizer})
+        sources = [
+            source if is_remote(source) else [file.signature() for file in self.files_of(source)]
+            for source in self.sources
+        ]
+        return digest(settings | {"sources": sources, "tokenizer": tokenizer})
+
+    def reader_version(self) -> int:
+        """Plain text has always been read the same way."""
+        is_plain = not any(map(is_remote, self.sources)) and all(
+            map(is_plain_text, self.parts_of(self.sources))
+        )
+        return 1 if is_plain else READER_VERSION
 
 
 @dataclass
@@ -67,58 +101,82 @@ def prepare(job: Preparation, folder: Path, *, wait: bool = False) -> None:
     """Write or finish the shards in `folder`; do nothing if they are there already."""
     recipe = job.recipe()
     with locked(folder, wait=wait):
-        manifest = _open_manifest(job, recipe, folder)
-        if all(entry.complete for entry in manifest.sources):
+        manifest = _earlier_manifest(job, recipe, folder)
+        if manifest and manifest.is_complete:
             return
+        # All are opened now: a wrong name should not come to light after hours.
+        mix = [job.parts_of(sources) for sources, _ in job.mix()]
+        manifest = manifest or _start(job, recipe, folder)
         if not (folder / DESCRIPTION_FILE).exists():
-            (job.tokenizer or _fit_characters(job)).save(folder)
+            _save_tokenizer(job.tokenizer or _fit_characters(job, mix), folder)
         tokenizer = job.tokenizer or load_tokenizer(folder)
-        for index, (sources, _) in enumerate(job.mix()):
+        column = TextColumn(job.column)
+        for index, parts in enumerate(mix):
             if not manifest.sources[index].complete:
-                writer = _ShardWriter(folder, manifest, index)
-                _tokenize(job, _parts_of(sources), tokenizer, writer)
+                _tokenize(job, parts, column, tokenizer, _ShardWriter(folder, manifest, index))
 
 
-def _open_manifest(job: Preparation, recipe: str, folder: Path) -> Manifest:
-    if (folder / MANIFEST_FILE).exists():
-        manifest = Manifest.read(folder)
-        if manifest.recipe == recipe:
-            return manifest
-        if any(entry.tokens for entry in manifest.sources):
-            raise GraftError(
-                f"{folder} holds shards of other sources or settings: "
-                "restore those, choose another folder, or delete this one"
-            )
-        # No shard was finished, so a mended source may simply follow a broken one.
-        for path in (*folder.glob("[0-9][0-9]-*-[0-9]*.bin"), folder / DESCRIPTION_FILE):
-            path.unlink(missing_ok=True)
-    elif holds_files(folder):
+def _earlier_manifest(job: Preparation, recipe: str, folder: Path) -> Manifest | None:
+    """The one to go on with, or None if the folder is free for a new start."""
+    manifest = Manifest.read(folder) if (folder / MANIFEST_FILE).exists() else None
+    if manifest is None and holds_files(folder):
         raise GraftError(f"{folder} is not empty: choose another folder")
+    check_outside((file for source in job.sources for file in job.files_of(source)), folder)
+    # If no shard was finished, a mended source may simply follow a broken one.
+    if manifest is None or not any(entry.tokens for entry in manifest.sources):
+        return None
+    is_stale = manifest.reader_version != job.reader_version()
+    if manifest.recipe != recipe:
+        raise GraftError(
+            f"{folder} holds shards of other sources or settings"
+            + ", or of a release that read other files of a folder" * is_stale
+            + ": restore those, choose another folder, or delete this one"
+        )
+    if not is_stale:
+        return manifest
+    changed = "by another release of Graft, which may have read the sources differently"
+    if manifest.is_complete:  # a run may be training on them
+        note(f"{folder} was made {changed}, and is kept: to read them anew, choose another folder")
+        return manifest
+    note(f"{folder} was begun {changed}, so it starts again")
+    return None
+
+
+def _start(job: Preparation, recipe: str, folder: Path) -> Manifest:
     entries = [SourceEntry(list(map(without_secrets, names)), share) for names, share in job.mix()]
-    manifest = Manifest(recipe, "", job.val_fraction, entries)
+    manifest = Manifest(recipe, "", job.val_fraction, entries, job.reader_version())
     manifest.write(folder)
+    unfinished = [path for path in folder.iterdir() if SHARD_NAME.fullmatch(path.name)]
+    if (folder / DESCRIPTION_FILE).exists():
+        unfinished += [folder / DEFINITION_FILE, folder / DESCRIPTION_FILE]
+    for path in unfinished:
+        path.unlink(missing_ok=True)
     return manifest
 
 
-def _parts_of(sources: Sequence[str]) -> list[Part]:
-    return [part for source in sources for part in find_parts(source)]
+def _save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+    path = folder / DEFINITION_FILE
+    # A crash may have left the start of this very one.
+    if path.exists() and not tokenizer.definition.encode().startswith(path.read_bytes()):
+        raise GraftError(f"{path} is not these shards' tokenizer: move it away")
+    tokenizer.save(folder)
 
 
-def _fit_characters(job: Preparation) -> Tokenizer:
-    def texts(sources: list[str]) -> Iterator[str]:
+def _fit_characters(job: Preparation, mix: list[list[Part]]) -> Tokenizer:
+    def texts(parts: list[Part]) -> Iterator[str]:
         characters = documents = 0
-        for parcel in _parcels(_parts_of(sources), job.column):
+        for parcel in _parcels(parts, TextColumn(job.column, ignore)):
             for piece in parcel.pieces:
                 yield piece.text
                 characters, documents = characters + len(piece.text), documents + piece.ends
                 if characters >= (job.max_tokens or np.inf) or documents == job.max_documents:
                     return
 
-    return CharTokenizer.fit(text for sources, _ in job.mix() for text in texts(sources))
+    return CharTokenizer.fit(text for parts in mix for text in texts(parts))
 
 
 def _parcels(
-    parts: list[Part], column: str | None, parts_read: int = 0, pieces_read: int = 0
+    parts: list[Part], column: TextColumn, parts_read: int = 0, pieces_read: int = 0
 ) -> Iterator[_Parcel]:
     for index in range(parts_read, len(parts)):
         skipped = pieces_read if index == parts_read else 0
@@ -189,7 +247,11 @@ def _is_held_out(piece: Piece, fraction: float) -> bool:
 
 
 def _tokenize(
-    job: Preparation, parts: list[Part], tokenizer: Tokenizer, writer: _ShardWriter
+    job: Preparation,
+    parts: list[Part],
+    column: TextColumn,
+    tokenizer: Tokenizer,
+    writer: _ShardWriter,
 ) -> None:
     entry = writer.entry
     writer.manifest.dtype = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
@@ -199,7 +261,7 @@ def _tokenize(
     )
     start, end = (np.array(ids, np.uint32) for ids in (tokenizer.start_ids, [tokenizer.end_id]))
     written = entry.tokens
-    parcels = _parcels(parts, job.column, entry.parts_read, entry.pieces_read)
+    parcels = _parcels(parts, column, entry.parts_read, entry.pieces_read)
     console = Console(stderr=True)
     columns = ("tokenizing", BarColumn(), "{task.fields[tokens]:,} tokens", TimeElapsedColumn())
     with Progress(*columns, console=console, disable=not console.is_terminal) as bar:

@@ -1,21 +1,25 @@
-"""Records from JSON, JSON Lines, CSV, TSV, Parquet and the hub, for corpora and examples alike."""
+"""Records from JSON, JSON Lines, tables, Parquet and the hub, for corpora and examples alike."""
 
-import csv
 import json
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from itertools import chain, islice
 from typing import IO, Any
 
-from gpt.data.sources import RECORD_FORMATS, UNPACKING_ERRORS, File, HubShard, Part
+from gpt.data.notes import Notify, listed, note
+from gpt.data.numbers import JSON_DECODER
+from gpt.data.sources import RECORD_FORMATS, UNPACKING_ERRORS, File, Part
+from gpt.data.streams import HubShard
+from gpt.data.tables import Table, TableError, delimited_table, sheet_table
+from gpt.data.workbooks import read_sheets
 from gpt.errors import GraftError
 
 MAX_RECORD_CHARS = 2**28
-"""The most that is parsed at once: a line, a cell, or a whole JSON file."""
-MAX_TITLE_ROWS = 20
+"""The most that is parsed at once: a line, a cell, a JSON value or a page."""
+# Files that were joined with `cat` keep their byte-order marks.
+_BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
 
 
 class MissingColumnError(GraftError):
@@ -48,16 +52,18 @@ def reading(file: File) -> Iterator[IO[str]]:
         raise GraftError(f"{file} cannot be read: {error}") from None
 
 
-def read_records(part: Part, columns: Collection[str]) -> Iterator[Record]:
+def read_records(part: Part, columns: Collection[str], notify: Notify = note) -> Iterator[Record]:
     """`columns` are the names that the caller knows; they tell a table's header from its title."""
     if isinstance(part, HubShard):
         values = _numbered("row", part.rows())
     elif part.format == ".parquet":
         values = _numbered("row", _parquet_rows(part))
     elif part.format in (".csv", ".tsv"):
-        values = _table_rows(part, columns)
+        values = _delimited_rows(part, columns, notify)
+    elif part.format == ".xlsx":
+        values = _workbook_rows(part, columns, notify)
     elif part.format in RECORD_FORMATS:
-        values = _json_values(part)
+        values = _json_records(part, columns, notify)
     else:
         raise GraftError(f"{part} is not one of {', '.join(sorted(RECORD_FORMATS))}")
     for position, value in values:
@@ -74,46 +80,72 @@ def _numbered(unit: str, values: Any) -> Iterator[tuple[str, Any]]:
     return ((f"{unit} {number}", value) for number, value in enumerate(values, 1))
 
 
-def _within_limit(text: str, file: File) -> str:
-    if len(text) > MAX_RECORD_CHARS:
+def _check_size(characters: int, file: File) -> None:
+    if characters > MAX_RECORD_CHARS:
         raise GraftError(
             f"{file} has over {MAX_RECORD_CHARS:,} characters in one piece: "
             "save it as JSON Lines, a record a line"
         )
-    return text
 
 
 def _lines(text: IO[str], file: File) -> Iterator[str]:
     for line in iter(partial(text.readline, MAX_RECORD_CHARS + 1), ""):
-        yield _within_limit(line, file)
+        _check_size(len(line), file)
+        yield line.removeprefix("\ufeff")
 
 
-def _parse_json(text: str, file: File, first_line: int) -> Any:
-    try:
-        return json.loads(text.rstrip())
-    except json.JSONDecodeError as error:
-        line = first_line + error.lineno - 1
-        raise GraftError(f"{file}, line {line}: not valid JSON ({error.msg})") from None
-    except (RecursionError, ValueError) as error:
-        raise GraftError(f"{file}, line {first_line}: not usable JSON ({error})") from None
-
-
-def _json_values(file: File) -> Iterator[tuple[str, Any]]:
-    """JSON Lines or one JSON document; both turn up under both suffixes."""
+def _json_values(file: File) -> Iterator[tuple[int, Any]]:
+    """One JSON value after another, with their lines, however they are laid out."""
     with reading(file) as text:
-        lines = ((n, line) for n, line in enumerate(_lines(text, file), 1) if not line.isspace())
-        for number, line in lines:
-            may_go_on = file.format == ".json" or line.lstrip().startswith("[")
-            if may_go_on and not line.rstrip().endswith(("}", "]")):
-                line = _within_limit(line + text.read(MAX_RECORD_CHARS), file)
-            value = _parse_json(line, file, number)
-            if file.format == ".json" and isinstance(value, dict):
-                wrapped = value.get("data")  # as in SQuAD: {"version": ..., "data": [...]}
-                value = wrapped if isinstance(wrapped, list) and len(value) <= 2 else value
-            if isinstance(value, list):
-                yield from _numbered("record", value)
-            else:
-                yield f"line {number}", value
+        held, at, line = "", 0, 1
+        while True:
+            blank = _BETWEEN_VALUES.match(held, at)
+            start = blank.end() if blank else at
+            line, at = line + held.count("\n", at, start), start
+            try:
+                value, end = JSON_DECODER.raw_decode(held, at)
+            except json.JSONDecodeError as error:
+                # Whole lines are held and no string spans two, so only this can be a cut.
+                is_cut = error.pos == len(held)
+                _check_size(len(held) - at if is_cut else 0, file)
+                size = min(max(2**16, 64 * (len(held) - at)), MAX_RECORD_CHARS)
+                if is_cut and (more := text.read(size) + next(_lines(text, file), "")):
+                    held, at = held[at:] + more, 0
+                    continue
+                if at == len(held):
+                    return
+                raise _invalid_json(error, file, line, at) from None
+            except (RecursionError, ValueError) as error:
+                raise GraftError(f"{file}, line {line}: not usable JSON ({error})") from None
+            _check_size(end - at, file)
+            yield line, value
+            line, at = line + held.count("\n", at, end), end
+
+
+def _invalid_json(error: json.JSONDecodeError, file: File, line: int, start: int) -> GraftError:
+    """The value began at `start` of the parsed text, which is on `line` of the file."""
+    before = error.doc[start : error.pos + 1].rstrip()
+    found = line + before.count("\n")
+    near = (before[-20:] + error.doc[error.pos + 1 : error.pos + 20].partition("\n")[0]).strip()
+    within = f", in the value that starts on line {line}" if found > line else ""
+    return GraftError(f"{file}, line {found}: not valid JSON ({error.msg}, near {near!r}{within})")
+
+
+def _json_records(
+    file: File, columns: Collection[str], notify: Notify
+) -> Iterator[tuple[str, Any]]:
+    may_wrap = file.format == ".json"
+    for line, value in _json_values(file):
+        # As in SQuAD: {"version": ..., "data": [...]}
+        is_wrapped = may_wrap and isinstance(value, dict) and isinstance(value.get("data"), list)
+        if is_wrapped and not any(_is_among(columns, name) for name in value):
+            if others := [name for name in value if name != "data"]:
+                notify(f"{file}: the records are in data; ignored: {listed(others)}")
+            value = value["data"]
+        if isinstance(value, list):
+            yield from _numbered("record", value)
+        else:
+            yield f"line {line}", value
 
 
 def _parquet_rows(file: File) -> Iterator[dict[str, Any]]:
@@ -127,49 +159,50 @@ def _parquet_rows(file: File) -> Iterator[dict[str, Any]]:
         raise GraftError(f"{file} cannot be read as Parquet: {error}") from None
 
 
-def _find_header(top: list[str], file: File, columns: Collection[str]) -> tuple[int, str]:
-    """The first line that names a known column, and the delimiter that shows the most of them."""
+def _delimited_rows(
+    file: File, columns: Collection[str], notify: Notify
+) -> Iterator[tuple[str, Any]]:
     delimiters = "\t,;|" if file.format == ".tsv" else ",;\t|"
-    for index, line in enumerate(top):
-        known = {
-            delimiter: sum(
-                column_name(cell) in columns
-                for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            )
-            for delimiter in delimiters
-        }
-        if any(known.values()):
-            return index, max(known, key=known.__getitem__)
-    raise MissingColumnError(
-        f"{file} has no header with any of the columns {', '.join(columns)}: "
-        f"it starts with {top[0].strip()!r:.80}"
-    )
-
-
-def _table_rows(file: File, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
-    csv.field_size_limit(MAX_RECORD_CHARS)
     with reading(file) as text:
-        lines = _lines(text, file)
-        top = list(islice(lines, MAX_TITLE_ROWS))
-        if not top:
-            return
-        skipped, delimiter = _find_header(top, file, columns)
-        rows = csv.reader(
-            chain(top[skipped:], lines), delimiter=delimiter, skipinitialspace=True, strict=True
-        )
-        position = f"line {skipped + 1}"
+        lines, is_known = _lines(text, file), partial(_is_among, columns)
+        table = delimited_table(lines, delimiters, is_known, MAX_RECORD_CHARS)
+        yield from _table_rows(table, file, "line", columns, notify)
+
+
+def _workbook_rows(
+    file: File, columns: Collection[str], notify: Notify
+) -> Iterator[tuple[str, Any]]:
+    missing, is_read = [], False
+    for name, rows in read_sheets(file):
+        table = sheet_table(rows, partial(_is_among, columns))
         try:
-            header = [name.strip() for name in next(rows)]
-            if repeated := [name for name in header if name and header.count(name) > 1]:
-                raise csv.Error(f"there are two columns called {repeated[0]}")
-            while True:
-                position = f"line {skipped + rows.line_num + 1}"
-                if (cells := next(rows, None)) is None:
-                    return
-                if any(cell.strip() for cell in cells[len(header) :]):
-                    raise csv.Error(f"more cells than columns; quote text that has {delimiter!r}")
-                if any(cell.strip() for cell in cells) and [c.strip() for c in cells] != header:
-                    named = zip(header, chain(cells, [""] * len(header)), strict=False)
-                    yield position, {name: cell for name, cell in named if name}
-        except csv.Error as error:
-            raise GraftError(f"{file}, {position}: {error}") from None
+            yield from _table_rows(table, file, f"sheet {name}, row", columns, notify)
+            is_read = is_read or bool(table.header)
+        except MissingColumnError as error:
+            missing.append((name, error))
+    if missing and not is_read:
+        raise missing[0][1]
+    if missing:
+        names = listed([name for name, _ in missing])
+        notify(f"{file}: left out the sheets that have none of the columns: {names}")
+
+
+def _is_among(columns: Collection[str], cell: str) -> bool:
+    return len(cell) < 1000 and column_name(cell) in columns
+
+
+def _table_rows(
+    table: Table, file: File, unit: str, columns: Collection[str], notify: Notify
+) -> Iterator[tuple[str, Any]]:
+    if table.title and not table.header:
+        raise MissingColumnError(
+            f"{file} has no header with any of the columns {', '.join(columns)}: "
+            f"it starts with {table.title!r:.80}"
+        )
+    if table.title:
+        notify(f"{file}: left out the title above the header: {table.title!r:.80}")
+    try:
+        for number, fields in table.records():
+            yield f"{unit} {number}", fields
+    except TableError as error:
+        raise GraftError(f"{file}, {unit} {error.number}: {error}") from None

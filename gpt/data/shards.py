@@ -11,12 +11,13 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from gpt.data.notes import Notify, note
 from gpt.data.sources import find_files, is_remote
 from gpt.errors import GraftError
-from gpt.files import digest, read_versioned, write_versioned
+from gpt.files import DamagedFileError, digest, read_versioned, write_versioned
 from gpt.tokenizer import DESCRIPTION_FILE, CharTokenizer, Tokenizer, load_tokenizer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_FILE = "manifest.json"
 LLMC_MAGIC, LLMC_LLAMA_MAGIC, LLMC_HEADER_BYTES = 20240520, 20240801, 1024
 
@@ -112,6 +113,8 @@ class Manifest:
     dtype: str
     val_fraction: float
     sources: list[SourceEntry]
+    reader_version: int = 1
+    """That of the readers which gave the text."""
 
     def write(self, folder: Path) -> None:
         write_versioned(folder / MANIFEST_FILE, FORMAT_VERSION, asdict(self))
@@ -119,10 +122,20 @@ class Manifest:
     @classmethod
     def read(cls, folder: Path) -> Self:
         content = read_versioned(folder / MANIFEST_FILE, FORMAT_VERSION)
-        for source in content["sources"]:
-            for split in ("train", "val"):
-                source[split] = [Shard(**shard) for shard in source[split]]
-        return cls(sources=[SourceEntry(**entry) for entry in content.pop("sources")], **content)
+        try:
+            for source in content["sources"]:
+                for split in ("train", "val"):
+                    source[split] = [Shard(**shard) for shard in source[split]]
+            sources = [SourceEntry(**entry) for entry in content.pop("sources")]
+            return cls(sources=sources, **content)
+        except (KeyError, TypeError):
+            raise DamagedFileError(
+                f"{folder / MANIFEST_FILE} is damaged, or was not written by Graft"
+            ) from None
+
+    @property
+    def is_complete(self) -> bool:
+        return all(source.complete for source in self.sources)
 
 
 def is_prepared(folder: Path) -> bool:
@@ -148,7 +161,7 @@ def _hold_out_tail(arrays: list[Ids], count: int, end_id: int) -> tuple[list[Ids
 
 def open_shards(folder: Path) -> Corpus:
     manifest, tokenizer = Manifest.read(folder), load_tokenizer(folder)
-    if not all(source.complete for source in manifest.sources):
+    if not manifest.is_complete:
         raise GraftError(f"{folder} is only partly prepared: run the same `graft prepare` again")
     splits = []
     for source in manifest.sources:
@@ -167,13 +180,14 @@ def open_shards(folder: Path) -> Corpus:
     return Corpus(splits, tokenizer, digest([content, manifest.val_fraction]))
 
 
-def find_bin_files(source: str) -> list[Path]:
+def find_bin_files(source: str, notify: Notify = note) -> list[Path]:
     """The llm.c or nanoGPT files that `source` names, if that is what it names."""
     path = Path(source).expanduser()
     if is_remote(source) or is_prepared(path):
         return []
     if source.endswith(".bin") or (path.is_dir() and any(path.glob("*train*.bin"))):
-        return find_files(source, {".bin"})
+        found = find_files(source, {".bin", ".pkl"}, notify)  # meta.pkl is read with them
+        return [file for file in found if file.suffix != ".pkl"]
     return []
 
 

@@ -1,7 +1,6 @@
 """Turning what a user names (a file, folder, glob, URL or hub data set) into parts to read."""
 
 import bz2
-import glob
 import gzip
 import io
 import lzma
@@ -9,7 +8,8 @@ import re
 import shutil
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
@@ -17,8 +17,11 @@ from typing import IO, Any
 from urllib.parse import urlsplit
 from urllib.request import urlopen
 
+from gpt.data.folders import files_matching, files_under
+from gpt.data.notes import Notify, listed, note
+from gpt.data.streams import HubShard, hub_shards
 from gpt.errors import GraftError
-from gpt.files import LOCK_FILE, atomic, cache_dir, digest, locked
+from gpt.files import atomic, cache_dir, digest, locked
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -32,8 +35,10 @@ COMPRESSIONS: dict[str, Callable[..., Any]] = {
     ".zst": zstd.open,
 }
 UNPACKING_ERRORS = (OSError, EOFError, lzma.LZMAError, zlib.error, zstd.ZstdError)
-RECORD_FORMATS = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"}
+RECORD_FORMATS = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx"}
+MARKUP_FORMATS = {".html", ".htm", ".docx"}
 TEXT_FORMATS = {".txt", ".text", ".md", ".rst"}
+CORPUS_FORMATS = RECORD_FORMATS | MARKUP_FORMATS | TEXT_FORMATS
 HUB_NAME = re.compile(r"hf:(?P<id>[\w.-]+/[\w.-]+)(/(?P<config>[^@]+))?(@(?P<split>\w+))?")
 
 
@@ -60,69 +65,61 @@ class File:
         return [str(self.path.resolve()), status.st_size, status.st_mtime_ns]
 
 
-@dataclass(frozen=True)
-class HubShard:
-    """One file's worth of a streamed data set."""
-
-    name: str
-    index: int
-    dataset: Any
-
-    def __str__(self) -> str:
-        return f"{self.name} shard {self.index}"
-
-    def rows(self) -> Iterator[dict[str, Any]]:
-        try:
-            yield from self.dataset.shard(self.dataset.num_shards, self.index)
-        except Exception as error:  # datasets passes on whatever its readers raise
-            raise GraftError(f"streaming {self} failed: {error!r}") from error
-
-
 Part = File | HubShard
 
 
-def find_parts(source: str, formats: set[str] = RECORD_FORMATS | TEXT_FORMATS) -> list[Part]:
-    """`formats` are the files to take from a folder."""
+def find_parts(
+    source: str, formats: set[str] = CORPUS_FORMATS, notify: Notify = note
+) -> list[Part]:
+    """`formats` are the files to take from a folder; `notify` is told how many others there are."""
     if source.startswith("hf:"):
-        return _hub_shards(source)
+        if not (name := HUB_NAME.fullmatch(source)):
+            raise GraftError(f"{source}: write a hub data set as hf:OWNER/NAME[/CONFIG][@SPLIT]")
+        return [*hub_shards(source, name["id"], name["config"], name["split"] or "train")]
     if source.startswith(("http://", "https://")):
         return [File(_download(source))]
-    return [File(path) for path in find_files(source, formats)]
-
-
-def signature(source: str) -> Any:
-    """Changes when local files do. Remote data counts as fixed, so resuming needs no network."""
-    if is_remote(source):
-        return source
-    return [part.signature() for part in find_parts(source) if isinstance(part, File)]
+    return [File(path) for path in find_files(source, formats, notify)]
 
 
 def is_remote(source: str) -> bool:
     return source.startswith(("hf:", "http://", "https://"))
 
 
-def find_files(source: str, formats: set[str]) -> list[Path]:
+def find_files(source: str, formats: set[str], notify: Notify = note) -> list[Path]:
     """The file, the matches of the glob, or the folder's files in one of `formats`."""
     path = Path(source).expanduser()
     if path.is_dir():
-        visible = glob.glob("**", root_dir=path, recursive=True)  # leaves out hidden ones
-        found = [
-            path / name
-            for name in map(Path, visible)
-            if File(name).format in formats
-            # Shards and runs may be kept inside the folder of the text that they come from.
-            and not any((path / parent / LOCK_FILE).exists() for parent in name.parents[:-1])
-        ]
-        problem = f"{source} holds no {', '.join(sorted(formats))} files; name others with a glob"
-    else:
-        found = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))
-        problem = f"{source}: no such file or folder"
-        if HUB_NAME.fullmatch(f"hf:{source}") and not path.suffix and not path.parent.exists():
-            problem += f" (for a hub data set, write hf:{source})"
-    files = sorted(file for file in found if file.is_file())
+        return _folder_files(path, formats, notify)
+    if files := [path] if path.is_file() else files_matching(path):
+        return files
+    problem = f"{source}: no such file or folder"
+    if HUB_NAME.fullmatch(f"hf:{source}") and not path.suffix and not path.parent.exists():
+        problem += f" (for a hub data set, write hf:{source})"
+    raise GraftError(problem)
+
+
+def _folder_files(folder: Path, formats: set[str], notify: Notify) -> list[Path]:
+    files, skipped = [], Counter[str]()
+    for path in files_under(folder, skipped):
+        if (kind := File(path).format) in formats:
+            files.append(path)
+        else:
+            skipped[kind or "with no suffix"] += 1
+    counts = listed([f"{count:,} {kind}" for kind, count in skipped.most_common()])
+    summary = f"; skipped: {counts} (a quoted glob names files of any type)" if skipped else ""
     if not files:
-        raise GraftError(problem)
+        raise GraftError(f"{folder} holds no {', '.join(sorted(formats))} files{summary}")
+    if skipped:
+        notify(f"{folder}: {len(files):,} to read{summary}")
     return files
+
+
+def check_outside(files: Iterable[File], out: Path) -> None:
+    """Writing in a folder must put no input at risk."""
+    folder = out.resolve()
+    for file in files:
+        if file.path.resolve().is_relative_to(folder):
+            raise GraftError(f"{out} holds the input {file}: choose another folder")
 
 
 def _download(url: str) -> Path:
@@ -155,17 +152,3 @@ def public_name(source: str) -> str:
     path = Path(source).expanduser()
     is_local = not is_remote(source) and (path.exists() or path.is_absolute() or "*" in source)
     return path.resolve().name if is_local else without_secrets(source)
-
-
-def _hub_shards(source: str) -> list[Part]:
-    name = HUB_NAME.fullmatch(source)
-    if name is None:
-        raise GraftError(f"{source}: write a hub data set as hf:OWNER/NAME[/CONFIG][@SPLIT]")
-    import datasets
-
-    try:
-        split = name["split"] or "train"
-        dataset = datasets.load_dataset(name["id"], name["config"], split=split, streaming=True)
-    except Exception as error:  # datasets passes on whatever the hub client raises
-        raise GraftError(f"could not open {source}: {error}") from error
-    return [HubShard(source, index, dataset) for index in range(dataset.num_shards)]

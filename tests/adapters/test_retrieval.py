@@ -144,3 +144,50 @@ def test_passages_are_fitted_to_the_context_and_only_what_was_read_can_be_cited(
         )
         assert len(prompt.messages[0].content) <= room or NOT_FOUND in prompt.grammar
         assert [s.is_cited for s in RAG.cite("So [2]", prompt.sources)] == [False, read == 2, False]
+
+
+def test_files_of_one_name_are_two_sources_and_one_file_named_twice_is_one(graft, tmp_path):
+    for name in ("docs/a/notes.md", "docs/b/notes.md", "docs/b/page.html"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("Bees make honey.")
+    (tmp_path / "docs" / "a" / ".graft-lock").touch()
+    graft("index", tmp_path / "docs", tmp_path / "docs" / "a", "--out", tmp_path / "index")
+    assert sorted(found(tmp_path / "index", "honey")) == ["a/notes.md", "b/notes.md", "page.html"]
+
+
+def test_index_says_which_column_and_files_it_read(graft, documents, tmp_path):
+    (documents / "parts.csv").write_text("code,description\nA1,A pump for the bilge.\n")
+    (documents / "tool.py").write_text("KEY = 'bilge'")
+    output = graft("index", documents, "--out", tmp_path / "index")[1]
+    assert "parts.csv: the text is the column description; ignored: code" in output
+    assert "skipped: 1 .py" in output
+    assert found(tmp_path / "index", "bilge") == ["parts.csv"]
+    (documents / "parts.csv").write_text("code,description\nx = y + 1,Adds one to y.\n")
+    assert "code, description could be" in graft("index", documents, "--out", tmp_path / "index")[2]
+
+
+@pytest.mark.parametrize(
+    ("name", "has_index"),
+    [("vectors.npy", True), (".notes", True), (".notes", False), ("graft-index.json", False)],
+)
+def test_index_changes_no_file_of_the_user(graft, documents, tmp_path, name, has_index):
+    (index := tmp_path / "index").mkdir()
+    if has_index:
+        graft("index", documents / "bees.md", "--out", index)
+    (index / name).write_text("mine")
+    before = {path: path.read_bytes() for path in index.iterdir()}
+    assert graft("index", documents, "--out", index)[0] == 1
+    assert {path: path.read_bytes() for path in index.iterdir()} == before
+
+
+def test_an_index_is_not_its_own_input_and_is_built_again_by_newer_readers(
+    graft, documents, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setattr("adapters.retrieval.store.READER_VERSION", 1)
+        patch.setattr(passages, "cut", lambda text: ["Misread."])
+        graft("index", documents, "--out", index := documents / "index")
+    assert "holds the input" in graft("index", index / "*.json", "--out", index)[2]
+    assert found(index, "masts") == []
+    graft("index", documents, "--out", index)
+    assert found(index, "masts") == ["Ships"]

@@ -17,12 +17,13 @@ import pyarrow.parquet
 import pytest
 
 from gpt.config import CorpusConfig
-from gpt.data import documents, prepare, records
+from gpt.data import documents, prepare, records, text_column
 from gpt.data.corpus import open_corpus
 from gpt.data.prepare import Preparation
 from gpt.data.shards import open_shards
 from gpt.data.sources import zstd
 from gpt.errors import GraftError
+from gpt.files import LOCK_FILE, cache_dir
 from gpt.tokenizer import load_tokenizer
 from tests.helpers import ASCII, write_jsonl
 
@@ -275,3 +276,76 @@ def test_bad_files_are_named_with_the_cause(tmp_path, monkeypatch, name, content
     with pytest.raises(GraftError, match=message) as raised:
         corpus_of(tmp_path / name)
     assert name in str(raised.value)
+
+
+def contents(folder):
+    return {p: p.read_bytes() for p in folder.rglob("*") if p.is_file() and p.name != LOCK_FILE}
+
+
+def test_prepare_says_what_it_read_and_what_it_did_not(tmp_path, graft):
+    (folder := tmp_path / "parts").mkdir()
+    for n in range(2):
+        write_jsonl(folder / f"{n}.jsonl", [{"code": "A1", "description": t} for t in TEXTS[n::2]])
+        (folder / f"{n}.py").write_text("KEY = 1")
+    notes = graft("prepare", folder, "--out", tmp_path / "out", "--tokenizer=char")[2].splitlines()
+    assert len(notes) == 2
+    assert "skipped: 2 .py" in notes[0]
+    assert notes[1].endswith("the text is the column description; ignored: code")
+    assert all_texts(corpus_of(tmp_path / "out")) == sorted(TEXTS)
+
+
+@pytest.mark.parametrize("after_a_failure", [False, True])
+@pytest.mark.parametrize("name", ["tokenizer.json", "01-notes-2024.bin", "notes.txt", ".notes"])
+def test_prepare_changes_no_file_of_the_user(tmp_path, graft, name, after_a_failure):
+    (out := tmp_path / "out").mkdir()
+    (path := tmp_path / "a.jsonl").write_text("{")
+    if after_a_failure:
+        graft("prepare", path, "--out", out, "--tokenizer=char")
+    (out / name).write_text("mine")
+    write_jsonl(path, RECORDS)
+    before = contents(tmp_path)
+    before.pop(out / "manifest.json", None)
+    graft("prepare", path, "--out", out, "--tokenizer=char")
+    assert before.items() <= contents(tmp_path).items()
+
+
+def test_a_manifest_that_is_an_input_or_someone_elses_is_kept(tmp_path, graft):
+    (path := tmp_path / "a.jsonl").write_text("{")
+    graft("prepare", path, "--out", out := tmp_path / "out", "--tokenizer=char")
+    assert "holds the input" in graft("prepare", out, "--out", out, "--tokenizer=char")[2]
+    (out / "manifest.json").write_text('{"format_version": 1, "name": "mine"}')
+    assert "not written by Graft" in graft("prepare", path, "--out", out, "--tokenizer=char")[2]
+    assert "mine" in (out / "manifest.json").read_text()
+
+
+def prepare_as_version_one(job, folder, monkeypatch, complete=True):
+    """Shards as the first release left them, having read other text than today's readers do."""
+    with monkeypatch.context() as patch:
+        patch.setattr(text_column, "text_of", lambda record, column: record.fields[column].upper())
+        prepare.prepare(job, folder)
+    manifest = json.loads((folder / "manifest.json").read_text()) | {"format_version": 1}
+    del manifest["reader_version"]
+    manifest["sources"][0]["complete"] = complete
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+
+
+@pytest.mark.parametrize(
+    ("complete", "said", "case"), [(True, "is kept", str.upper), (False, "starts again", str)]
+)
+def test_shards_of_earlier_readers_open_whole_and_are_never_added_to(
+    tmp_path, monkeypatch, capsys, complete, said, case
+):
+    job = Preparation([str(write_jsonl(tmp_path / "a.jsonl", RECORDS))], ASCII, val_fraction=0.1)
+    prepare_as_version_one(job, tmp_path / "out", monkeypatch, complete)
+    prepare.prepare(job, tmp_path / "out")
+    assert said in capsys.readouterr().err
+    assert all_texts(open_shards(tmp_path / "out")) == sorted(map(case, TEXTS))
+
+
+def test_cached_tokens_of_earlier_readers_are_named_but_not_reused(tmp_path, monkeypatch, capsys):
+    path = write_jsonl(tmp_path / "a.jsonl", RECORDS)
+    job = Preparation([str(path)], None, val_fraction=0.1)
+    prepare_as_version_one(job, earlier := cache_dir() / "tokens" / job.recipe(), monkeypatch)
+    assert all_texts(corpus_of(path)) == sorted(TEXTS)
+    assert f"data.path={earlier}\n" in capsys.readouterr().err
+    assert all_texts(corpus_of(earlier)) == sorted(map(str.upper, TEXTS))
