@@ -166,11 +166,13 @@ def _fit_characters(job: Preparation, mix: list[list[Part]]) -> Tokenizer:
     def texts(parts: list[Part]) -> Iterator[str]:
         characters = documents = 0
         for parcel in _parcels(parts, TextColumn(job.column, ignore)):
-            for piece in parcel.pieces:
+            for piece in parcel.pieces:  # all of them, as a parcel is encoded whole
                 yield piece.text
                 characters, documents = characters + len(piece.text), documents + piece.ends
-                if characters >= (job.max_tokens or np.inf) or documents == job.max_documents:
-                    return
+            if characters >= (job.max_tokens or np.inf) or documents >= (
+                job.max_documents or np.inf
+            ):
+                return
 
     return CharTokenizer.fit(text for parts in mix for text in texts(parts))
 

@@ -191,6 +191,11 @@ def test_caps_and_weights(tmp_path, graft):
     assert [len(texts_of(s.train)) for s in corpus_of(tmp_path / "out", limit=8).splits] == [6, 2]
 
 
+def test_a_character_just_past_the_cap_does_no_harm(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [*RECORDS, {"text": "Córdoba"}])
+    assert all_texts(corpus_of(path, limit=40)) == sorted(TEXTS[:40])
+
+
 def test_raw_files_are_prepared_again_only_when_they_change(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", RECORDS)
     first = corpus_of(path).fingerprint
