@@ -91,7 +91,7 @@ def _check_size(characters: int, file: File) -> None:
 def _lines(text: IO[str], file: File) -> Iterator[str]:
     for line in iter(partial(text.readline, MAX_RECORD_CHARS + 1), ""):
         _check_size(len(line), file)
-        yield line.removeprefix("\ufeff")
+        yield line
 
 
 def _json_values(file: File) -> Iterator[tuple[int, Any]]:
@@ -164,7 +164,8 @@ def _delimited_rows(
 ) -> Iterator[tuple[str, Any]]:
     delimiters = "\t,;|" if file.format == ".tsv" else ",;\t|"
     with reading(file) as text:
-        lines, is_known = _lines(text, file), partial(_is_among, columns)
+        lines = (line.removeprefix("\ufeff") for line in _lines(text, file))
+        is_known = partial(_is_among, columns)
         table = delimited_table(lines, delimiters, is_known, MAX_RECORD_CHARS)
         yield from _table_rows(table, file, "line", columns, notify)
 

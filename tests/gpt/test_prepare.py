@@ -49,9 +49,8 @@ def corpus_of(*paths, **keys):
 
 
 def all_texts(corpus):
-    return sorted(
-        text for split in corpus.splits for text in texts_of(split.train) + texts_of(split.val)
-    )
+    streams = (stream for split in corpus.splits for stream in (split.train, split.val))
+    return sorted(text for stream in streams for text in texts_of(stream, corpus.tokenizer))
 
 
 def write_table(path, delimiter=",", above="", encoding="utf-8"):
