@@ -1,5 +1,7 @@
 """The text of a web page or a Word document, as a reader sees it."""
 
+import re
+
 from gpt.data.office import opening_office_file
 from gpt.data.records import reading
 from gpt.data.sources import File
@@ -34,6 +36,8 @@ def _html_text(page: str, keeps_spaces: bool) -> str:
     from inscriptis.model.tag import CustomHtmlTagHandlerMapping
     from lxml import etree
 
+    # Browsers show what follows these optional tags, and lxml drops it.
+    page = re.sub(r"(?i)</(body|html)\s*>", "", page)
     # Without huge_tree, whatever follows a long text or deep nesting is dropped.
     tree = etree.fromstring(page.encode(), etree.HTMLParser(encoding="utf-8", huge_tree=True))
     if tree is None:
