@@ -88,9 +88,8 @@ def test_a_page_is_its_visible_text(tmp_path):
     (path := tmp_path / "a.html").write_text(
         '<?xml version="1.0" encoding="utf-8"?><html><head><style>p {}</style></head><body>'
         "<h1>Café</h1><script>hidden()</script><p>One <b>w</b>ord\n &amp; 1.50</p>"
-        "<pre>def f():\n    pass</pre><table><tr><td>Left</td><td>Right</td></tr></table></body></html>"
-        + "<div>" * 300
-        + "Deep"
+        "<pre>def f():\n    pass</pre><table><tr><td>Left</td><td>Right</td></tr></table>"
+        "</body></html>" + "<div>" * 300 + "Deep"
     )
     lines = list(filter(None, text_in(path).splitlines()))
     assert lines == ["Café", "One word & 1.50", "def f():", "    pass", "Left", "Right", "Deep"]
