@@ -139,7 +139,7 @@ class Engine:
     def _prefix(self, slot: int, length: int) -> Prefix:
         generation = self.running[slot]
         tokens = generation.window[:length]
-        return Prefix.of(generation.request.adapter, tokens, self.cache.part(slot, length))
+        return Prefix.of(generation.request, tokens, self.cache.part(slot, length))
 
     def _read(self, slot: int) -> int:
         """Take in one chunk of a prompt, and return its size."""

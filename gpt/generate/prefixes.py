@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gpt.data.families import common_prefix
 from gpt.data.shards import Ids
+from gpt.generate.request import Request
 
 MIN_TOKENS = 16
 MAX_BYTES, MAX_PREFIXES = 2**29, 256
@@ -19,15 +20,19 @@ MAX_BYTES, MAX_PREFIXES = 2**29, 256
 class Prefix:
     adapter: Any
     """A weak reference to one version of it: an adapter that is replaced matches nothing."""
+    cache_salt: str
     tokens: Ids
     memory: Tensor
 
     @classmethod
-    def of(cls, adapter: Any, tokens: Sequence[int], memory: Tensor) -> Self:
-        return cls(adapter and weakref.ref(adapter), np.array(tokens, np.uint32), memory)
+    def of(cls, request: Request, tokens: Sequence[int], memory: Tensor) -> Self:
+        adapter = request.adapter and weakref.ref(request.adapter)
+        return cls(adapter, request.cache_salt, np.array(tokens, np.uint32), memory)
 
     def shared_with(self, other: Self) -> int:
-        return common_prefix(self.tokens, other.tokens) if self.adapter == other.adapter else 0
+        if (self.adapter, self.cache_salt) != (other.adapter, other.cache_salt):
+            return 0
+        return common_prefix(self.tokens, other.tokens)
 
 
 class PrefixStore:
@@ -42,7 +47,7 @@ class PrefixStore:
         room = MAX_BYTES - prefix.memory.nbytes - sum(old.memory.nbytes for old in self.kept)
         while room < 0 or len(self.kept) >= MAX_PREFIXES:
             room += self.kept.pop(0).memory.nbytes
-        self.kept.append(Prefix(prefix.adapter, prefix.tokens, prefix.memory.clone()))
+        self.kept.append(replace(prefix, memory=prefix.memory.clone()))
 
     def fill(self, wanted: Prefix, running: Iterable[Prefix]) -> int:
         """Copy as much of `wanted` as is known into its memory. Returns the number of tokens."""

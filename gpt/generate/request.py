@@ -24,6 +24,8 @@ class Request:
     """When the window is full, forget the oldest tokens instead of stopping."""
     run_to_length: bool = False
     """Keep computing after the text has ended, for ranks that must stay in step."""
+    cache_salt: str = ""
+    """Only requests with the same one share prefixes: a hit shows that a text was sent before."""
 
 
 def continuation_prompt(tokenizer: Tokenizer, text: str) -> list[int]:

@@ -9,6 +9,7 @@ from adapters.tasks.chats import read_functions, read_messages
 from adapters.template import Message
 from adapters.tools import Function
 from gpt.errors import GraftError
+from gpt.files import digest
 from gpt.generate.sampling import Sampling
 
 MAX_MESSAGES, MAX_TOOLS = 4096, 128
@@ -45,10 +46,17 @@ class Body(BaseModel):
     stop: str | list[str] | None = None
     stream: bool | None = False
     stream_options: StreamOptions | None = None
+    user: str | int | None = None
+    cache_salt: str | None = None
     # Other unknown fields are ignored. These would change the reply, so they are refused.
     n: Literal[1] | None = None
     logprobs: Literal[False] | None = None
     logit_bias: dict[str, float] | None = Field(default=None, max_length=0)
+
+    @property
+    def caller(self) -> str:
+        """Callers that differ in this share no cached prefixes."""
+        return digest(["api", self.user, self.cache_salt])
 
     def sampling(self, voice: Voice) -> Sampling:
         most = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens

@@ -94,6 +94,7 @@ class Completions:
             content = await requests.Request(scope, receive).body()
             self.worker.check_room()
             body, route, request, exchange = await run_in_threadpool(self._plan, content)
+            request = replace(request, cache_salt=body.caller)
             with self.worker.start(route.name, request) as answer:
                 hang_up = asyncio.ensure_future(receive())  # the one message that is left
                 hang_up.add_done_callback(lambda _: answer.cancel())

@@ -2,14 +2,16 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+from uuid import uuid4
 
 from adapters.exchange import MAX_ROUNDS, Exchange, check_size, with_installed_tools
 from adapters.retrieval.index import Index, search_of
 from adapters.routing import Route
 from adapters.tasks import Message, Query, Source
 from gpt.errors import GraftError
+from gpt.files import digest
 from serve.shelf import AUTO, Catalog
 from serve.worker import Worker
 
@@ -36,6 +38,8 @@ class Visit:
 
     catalog: Catalog
     worker: Worker
+    session: str | None
+    """What tells this visitor's browser tab from every other."""
     settings: Mapping[str, Any]
     earlier: Sequence[Turn] = ()
     document: Index | None = None
@@ -69,6 +73,7 @@ class Visit:
         goes_on = True
         while goes_on:
             request, before = await asyncio.to_thread(exchange.request), turn.tokens
+            request = replace(request, cache_salt=digest(["page", self.session or uuid4().hex]))
             turn.steps = exchange.query.steps
             with self.worker.start(turn.name, request) as answer:
                 async for turn.answer, is_finished in answer.updates():

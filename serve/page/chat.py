@@ -105,13 +105,17 @@ class ChatTab:
         texts = [sample.get(box.name, "") for box in self._inputs(name)]
         return [""] * (len(self.boxes) - len(texts)) + texts
 
-    async def _answer(self, given: dict[Any, Any]) -> AsyncIterator[tuple[Any, ...]]:
+    async def _answer(
+        self, given: dict[Any, Any], request: gr.Request
+    ) -> AsyncIterator[tuple[Any, ...]]:
         name, earlier = given[self.picker], given[self.turns]
         wanted = self._inputs(name)
         boxes = zip(wanted, self.boxes[-len(wanted) :], strict=True)
         inputs = {one.name: given[box] or "" for one, box in boxes}
         settings, document = self.sampling.read(given), given[self.document.index]
-        visit = Visit(self.shelf.catalog, self.worker, settings, earlier, document)
+        visit = Visit(
+            self.shelf.catalog, self.worker, request.session_hash, settings, earlier, document
+        )
         turn, main_box = Turn(_joined(inputs)), gr.update(value="")
         turns = [*earlier, turn]
         with shown_errors():

@@ -42,13 +42,15 @@ class CompareTab:
         )
         stop.click(None, cancels=comparing)
 
-    async def _compare(self, given: dict[Any, Any]) -> AsyncIterator[str]:
+    async def _compare(self, given: dict[Any, Any], request: gr.Request) -> AsyncIterator[str]:
         chat, turns = self.chat, [Turn(given[self.text] or "", name) for name in given[self.chosen]]
         with shown_errors():
             if not 0 < len(turns) <= MAX_COMPARED:
                 raise GraftError(f"pick from 1 to {MAX_COMPARED} adapters")
         settings, document = chat.sampling.read(given), given[chat.document.index]
-        visit = Visit(chat.shelf.catalog, chat.worker, settings, document=document)
+        visit = Visit(
+            chat.shelf.catalog, chat.worker, request.session_hash, settings, document=document
+        )
         answers = [visit.answer(turn, turn.name) for turn in turns]
         running = side_by_side(answers, lambda i, error: turns[i].remarks.append(str(error)))
         async with aclosing(running) as changes:

@@ -178,3 +178,23 @@ def test_other_names_other_sites_and_large_bodies_are_refused(server):
     assert status_of(chat, body, Origin="http://elsewhere.test") == 403
     assert status_of(chat, b"", **{"Content-Length": str(10**9)}) == 413
     assert status_of(f"{server.url}/v1/embeddings", body) == 404
+
+
+def test_callers_who_name_themselves_differently_share_no_prefixes(client):
+    callers = [
+        {},
+        {"user": "a"},
+        {"user": "b"},
+        {"cache_salt": "a"},
+        {"user": "a", "cache_salt": "b"},
+    ]
+
+    def cached(caller):
+        prompt = "A secret that is long enough to be kept. " * 4
+        reply = client.completions.create(
+            model="base", prompt=prompt, max_tokens=1, extra_body=caller
+        )
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    assert [cached(caller) for caller in callers] == [0] * len(callers)
+    assert all(cached(caller) > 30 for caller in callers)
