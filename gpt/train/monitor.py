@@ -69,7 +69,7 @@ class Monitor:
         logged = progress.step - bool(progress.awaiting_evaluation)
         kept = (row for row in read_metrics(self.folder) if row["step"] <= logged)
         write_text(self.folder / METRICS_FILE, "".join(json.dumps(row) + "\n" for row in kept))
-        self.wandb.start(run_id, resolved, new=progress.step == 0)
+        self.wandb.start(run_id, resolved)
 
         rows, decode = self.job.feed.validation, self.job.tokenizer.decode
         end_id = self.job.tokenizer.end_id

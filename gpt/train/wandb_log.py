@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ SERIES = {
 }
 SAMPLES = "samples/table"
 PATIENCE_SECONDS = 30
+VIEW_NAME = "nw-graft-v"
+"""In W&B's form for saved views. The library draws a new one for each, and cannot list them."""
 
 
 def dashboard(entity: str, project: str) -> Any:
@@ -42,11 +44,26 @@ def dashboard(entity: str, project: str) -> Any:
     )
 
 
+def save_dashboard(entity: str, project: str) -> str:
+    """The address of the project's one view. One that exists keeps the user's changes."""
+    view = dashboard(entity, project)
+    view._internal_name = VIEW_NAME
+    try:
+        view.from_url(view.url)
+    except ValueError as error:
+        if "not found" not in str(error):
+            raise
+        view.save()
+    return str(view.url)
+
+
 class WandbLog:
     def __init__(self, config: WandbConfig, folder: Path, notify: Callable[[str], None]) -> None:
         self.config, self.folder, self.notify = config, folder, notify
         self.run: Any = None
         self.failures: set[str] = set()
+        self.last_step = 0
+        """W&B cannot take a row back, so steps that are done again after a crash are not sent."""
 
     @contextmanager
     def _tolerating(self, action: str) -> Iterator[None]:
@@ -57,18 +74,19 @@ class WandbLog:
                 self.failures.add(action)
                 self.notify(f"W&B could not {action} ({error!r:.200}); training goes on")
 
-    def start(self, run_id: str, settings: dict[str, Any], *, new: bool) -> None:
+    def start(self, run_id: str, settings: dict[str, Any]) -> None:
         if not (self.config.project or self.config.offline):
             return
+        self.last_step_file = self.folder / f".graft-wandb-{run_id}"
+        with suppress(OSError, ValueError):
+            self.last_step = int(self.last_step_file.read_text())
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         if not self.config.offline and os.environ.get("WANDB_MODE", "online") == "online":
             with self._tolerating("go online, so it logs into the run folder for `wandb sync`"):
                 self._open(run_id, settings, "online")
-            if self.run and new:
+            if self.run:
                 with self._tolerating("save the dashboard"):
-                    self.notify(
-                        f"dashboard: {dashboard(self.run.entity, self.run.project).save().url}"
-                    )
+                    self.notify(f"dashboard: {save_dashboard(self.run.entity, self.run.project)}")
         if self.run is None and os.environ.get("WANDB_MODE") != "disabled":
             with self._tolerating("start"):
                 self._open(run_id, settings, "offline")
@@ -87,7 +105,7 @@ class WandbLog:
             config=settings,
             allow_val_change=True,
             mode=mode,
-            resume="allow" if mode == "online" else None,
+            resume="allow",  # offline too, or `wandb sync` puts each start in place of the last
             settings=wandb.Settings(
                 init_timeout=PATIENCE_SECONDS,
                 finish_timeout=PATIENCE_SECONDS,
@@ -98,11 +116,10 @@ class WandbLog:
                 x_disable_meta=True,  # the command line may hold a signed link
             ),
         )
-        # Our own axis: W&B drops rows at an earlier step of its own, as after a resume.
         self.run.define_metric("*", step_metric="tokens")
 
     def log(self, row: dict[str, Any], samples: list[tuple[str, str]]) -> None:
-        if self.run is None:
+        if self.run is None or row["step"] <= self.last_step:
             return
         import wandb
 
@@ -112,6 +129,7 @@ class WandbLog:
                 rows = [[row["step"], prompt, text] for prompt, text in samples]
                 values[SAMPLES] = wandb.Table(["step", "prompt", "text"], rows)
             self.run.log(values | {"step": row["step"], "tokens": row["tokens"]})
+            self.last_step_file.write_text(str(row["step"]))
 
     def finish(self) -> None:
         if self.run is not None:

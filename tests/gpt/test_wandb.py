@@ -2,9 +2,11 @@ import json
 
 import pytest
 import wandb
+from wandb_workspaces.workspaces import _api
 
 from gpt.run_folder import read_metrics
-from gpt.train.wandb_log import SAMPLES, SERIES, dashboard
+from gpt.train.checkpoints import Checkpoints
+from gpt.train.wandb_log import SAMPLES, SERIES, dashboard, save_dashboard
 from tests.helpers import BIN, execute, run_pretrain
 
 
@@ -68,3 +70,38 @@ def test_the_dashboard_has_a_panel_for_every_series():
     ]
     sent = view._to_model().model_dump_json()
     assert all(series in sent for series in [*SERIES.values(), SAMPLES])
+
+
+def test_after_a_crash_each_step_is_logged_once_and_the_run_is_marked_as_resumed(
+    tmp_path, monkeypatch, corpus
+):
+    keys = [corpus, "wandb.offline=true", "train.checkpoint_every=3"]
+    save = Checkpoints.save
+    with monkeypatch.context() as crashing, pytest.raises(ZeroDivisionError):
+        crashing.setattr(Checkpoints, "save", lambda *a: save(*a) if a[1].step < 6 else 1 / 0)
+        run_pretrain(tmp_path / "run", *keys)
+    run = run_pretrain(tmp_path / "run", *keys)
+    first, second = map(records_of, sorted(run.glob("wandb/offline-run-*/*.wandb")))
+    steps = [record["history"]["item"]["step"] for record in first + second if "history" in record]
+    assert steps == list(range(1, 9))
+    assert next(record["run"] for record in second if "run" in record)["resume"]
+
+
+def test_a_project_gets_one_view_however_many_runs_it_has(monkeypatch):
+    views = []
+
+    def answer(api, query, variables):
+        """W&B's two GraphQL calls for views."""
+        if "upsertView" in query:
+            views.append(variables | {"id": str(len(views))})
+            return {"upsertView": {"view": views[-1]}}
+        wanted = variables["name"], variables["viewName"]
+        found = [{"node": view} for view in views if (view["projectName"], view["name"]) == wanted]
+        return {"project": {"allViews": {"edges": found}}}
+
+    monkeypatch.setattr(wandb, "Api", lambda: None)
+    monkeypatch.setattr(_api, "app_url", lambda: "http://127.0.0.1:9")
+    monkeypatch.setattr(_api, "execute_graphql", answer)
+    urls = [save_dashboard("team", project) for project in ("one", "one", "two")]
+    assert [view["projectName"] for view in views] == ["one", "two"]
+    assert urls[0] == urls[1] != urls[2]
