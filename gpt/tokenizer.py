@@ -14,11 +14,13 @@ from numpy.typing import NDArray
 from gpt.errors import GraftError
 from gpt.files import digest, read_versioned, write_versioned
 from gpt.hub import TOKENIZER_FILES, local_folder
+from gpt.run_folder import result_of
 
 FORMAT_VERSION = 1
 DESCRIPTION_FILE = "graft-tokenizer.json"
 DEFINITION_FILE = "tokenizer.json"
 END_OF_TEXT = "<|endoftext|>"
+USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
 GPT2_REPOSITORY = "openai-community/gpt2"
 GPT2_VOCAB_SIZE = 50257
 
@@ -173,23 +175,48 @@ KINDS: dict[str, type[Tokenizer]] = {
 
 def load_tokenizer(name: str | Path) -> Tokenizer:
     """The tokenizer called `gpt2`, or the one in a folder or a hub repository."""
-    folder = local_folder(GPT2_REPOSITORY if name == "gpt2" else str(name), TOKENIZER_FILES)
+    source = GPT2_REPOSITORY if name == "gpt2" else str(name)
+    folder = result_of(local_folder(source, TOKENIZER_FILES))
     if not (folder / DEFINITION_FILE).exists():
         raise GraftError(f"{name} has no {DEFINITION_FILE}")
-    definition = (folder / DEFINITION_FILE).read_text(encoding="utf-8")
     try:
+        definition = (folder / DEFINITION_FILE).read_text(encoding="utf-8")
         if (folder / DESCRIPTION_FILE).exists():
             description = read_versioned(folder / DESCRIPTION_FILE, FORMAT_VERSION)
             return KINDS[description.pop("kind")](definition, **description)
-        return _import_tokenizer(definition, json.loads((folder / "config.json").read_bytes()))
-    except (ValueError, KeyError, TypeError) as error:
+        return _import_tokenizer(definition, folder)
+    except (GraftError, OSError):
+        raise
+    except Exception as error:  # the tokenizers library raises a bare Exception
         raise GraftError(f"{name} has no byte-pair tokenizer that can be read: {error!r}") from None
 
 
-def _import_tokenizer(definition: str, config: dict[str, Any]) -> Tokenizer:
-    end = config["eos_token_id"]
-    end_id = end[-1] if isinstance(end, list) else end
-    if config["model_type"] == "gpt2" and config["vocab_size"] == end_id + 1 == GPT2_VOCAB_SIZE:
+def _settings(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_bytes()) if path.exists() else {}
+
+
+def _end_id(definition: str, folder: Path) -> int:
+    """As the model's config or the tokenizer's names it, or else the one token that can be it."""
+    end = _settings(folder / "config.json").get("eos_token_id")
+    if end is not None:
+        return int(end[-1] if isinstance(end, list) else end)
+    parsed = json.loads(definition)
+    added = {token["content"]: token["id"] for token in parsed["added_tokens"]}
+    vocabulary = parsed["model"]["vocab"] | added
+    if named := _settings(folder / "tokenizer_config.json").get("eos_token"):
+        return int(vocabulary[named["content"] if isinstance(named, dict) else named])
+    candidates = [token for token in USUAL_END_TOKENS if token in added]
+    if len(candidates) != 1:
+        raise GraftError(
+            f"{folder} does not say which token ends a text: "
+            'put {"eos_token": "TOKEN"} into a tokenizer_config.json there'
+        )
+    return int(added[candidates[0]])
+
+
+def _import_tokenizer(definition: str, folder: Path) -> Tokenizer:
+    config, end_id = _settings(folder / "config.json"), _end_id(definition, folder)
+    if config.get("model_type") == "gpt2" and config["vocab_size"] == end_id + 1 == GPT2_VOCAB_SIZE:
         return GPT2Tokenizer(definition, end_id)
     tokenizer = ImportedTokenizer(definition, end_id)
     tokenizer.start_ids = [i for i in tokenizer.backend.encode("").ids if i != end_id]

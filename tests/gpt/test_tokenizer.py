@@ -55,3 +55,19 @@ def test_control_tokens_are_text_and_a_saved_tokenizer_is_the_same(tmp_path, nam
         tokenizer.fingerprint,
         ids,
     )
+
+
+def test_a_folder_with_only_a_tokenizer_json_is_enough(tmp_path, gpt2):
+    (tmp_path / "tokenizer.json").write_text(gpt2.definition)
+    alone, text = load_tokenizer(tmp_path), "In 1984, <|endoftext|> 漢"
+    assert (alone.fingerprint, alone.encode(text)) == (gpt2.fingerprint, gpt2.encode(text))
+
+
+def test_an_end_token_that_is_not_clear_is_asked_for(tmp_path):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0}, []))
+    backend.add_special_tokens(["<|endoftext|>", "</s>"])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    with pytest.raises(GraftError, match="which token ends a text"):
+        load_tokenizer(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "</s>"}')
+    assert load_tokenizer(tmp_path).end_id == 2
