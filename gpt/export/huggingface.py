@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from gpt.errors import GraftError
+from gpt.export.pre_tokenizers import pre_tokenizer_name
 from gpt.model.huggingface import GPT2_NAMES
 from gpt.model.shape import Shape
 from gpt.model.store import WEIGHTS_FILE
@@ -106,7 +107,17 @@ def _sizes(shape: Shape) -> dict[str, Any]:
 def write_huggingface(
     model: GPT, tokenizer: Tokenizer, chat_template: str | None, folder: Path
 ) -> None:
-    shape, family = model.shape, stock_family(model.shape)
+    shape, weights = model.shape, stock_weights(model)
+    if stock_family(shape) == "qwen2" and pre_tokenizer_name(tokenizer) != "qwen2":
+        # transformers gives every Qwen2 model Qwen's way of splitting text, whatever its files
+        # say. A Llama whose other biases are zero computes the same, and keeps its tokenizer.
+        shape = shape.model_copy(update={"bias": True})
+        weights = {
+            name.replace(".weight", ".bias"): value.new_zeros(len(value))
+            for name, value in weights.items()
+            if name.endswith("_proj.weight")
+        } | weights
+    family = stock_family(shape)
     start_id = next(iter(tokenizer.start_ids), tokenizer.end_id)
     config = {
         "model_type": family,
@@ -127,7 +138,7 @@ def write_huggingface(
         "clean_up_tokenization_spaces": False,
     }
     folder.mkdir()
-    save_file(stock_weights(model), folder / WEIGHTS_FILE, metadata={"format": "pt"})
+    save_file(weights, folder / WEIGHTS_FILE, metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config, indent=2))
     (folder / DEFINITION_FILE).write_text(tokenizer.definition, encoding="utf-8")

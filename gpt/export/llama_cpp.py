@@ -9,13 +9,11 @@ from torch import Tensor
 
 from gpt.errors import GraftError
 from gpt.export.huggingface import stock_family, stock_weights
+from gpt.export.pre_tokenizers import pre_tokenizer_name
 from gpt.model.positions import rotary_frequencies
 from gpt.model.shape import Shape
 from gpt.model.transformer import GPT
 from gpt.tokenizer import BYTE_SPELLINGS, Tokenizer
-
-# llama.cpp splits text into words by a rule that it knows by name; these marks tell them apart.
-WORD_RULES = {r"\\p{N}{1,3}": "llama-bpe", r"|\\p{N}|": "qwen2", '"Digits"': "smollm"}
 
 
 def _spelled(text: str) -> str:
@@ -26,24 +24,26 @@ def _add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, size: int) ->
     definition = json.loads(tokenizer.definition)
     tokens = {index: token for token, index in tokenizer.vocabulary.items()}
     controls = {tokenizer.end_id, *(t["id"] for t in definition["added_tokens"] if t["special"])}
-    splitting = json.dumps(definition.get("pre_tokenizer"))
+    # Characters are the same tokens however the text is split.
+    pre_tokenizer = "gpt-2" if tokenizer.kind == "char" else pre_tokenizer_name(tokenizer)
+    if pre_tokenizer is None:
+        raise GraftError(
+            "llama.cpp would split text differently from this tokenizer, which is not byte-level "
+            "with the pre-tokenizer of GPT-2, SmolLM, Qwen or Llama 3: export with --format hf"
+        )
     if tokenizer.kind == "char":
         # Byte pairs whose only merges put the bytes of one character together.
         tokens = {index: _spelled(token) for index, token in tokens.items()}
         characters = (token for index, token in tokens.items() if index not in controls)
         merges = sorted({f"{c[:n]} {c[n]}" for c in characters for n in range(1, len(c))})
         merges.append(f"{BYTE_SPELLINGS[255]} {BYTE_SPELLINGS[255]}")  # never occurs; one is needed
-    elif "ByteLevel" in splitting:
-        merges = [m if isinstance(m, str) else " ".join(m) for m in definition["model"]["merges"]]
     else:
-        raise GraftError("only byte-level tokenizers go into GGUF; export with --format hf")
-    kinds = dict.fromkeys(tokens, gguf.TokenType.NORMAL) | dict.fromkeys(
-        controls, gguf.TokenType.CONTROL
-    )
+        merges = [m if isinstance(m, str) else " ".join(m) for m in definition["model"]["merges"]]
+    kinds = dict.fromkeys(tokens, gguf.TokenType.NORMAL)
+    kinds |= {token["id"]: gguf.TokenType.USER_DEFINED for token in definition["added_tokens"]}
+    kinds |= dict.fromkeys(controls, gguf.TokenType.CONTROL)
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(
-        next((n for mark, n in WORD_RULES.items() if mark in splitting), "gpt-2")
-    )
+    writer.add_tokenizer_pre(pre_tokenizer)
     writer.add_token_list([tokens.get(index, f"[PAD{index}]") for index in range(size)])
     writer.add_token_types([kinds.get(index, gguf.TokenType.UNUSED) for index in range(size)])
     writer.add_token_merges(merges)
