@@ -9,7 +9,7 @@ from adapters.merge import copy_tuning, merged_model
 from adapters.store import open_adapter
 from gpt.errors import GraftError
 from gpt.export.huggingface import stock_family, write_huggingface
-from gpt.files import creating
+from gpt.outputs import creating
 from gpt.hardware import DTYPES
 from gpt.model.store import open_model
 

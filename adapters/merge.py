@@ -15,7 +15,7 @@ from adapters.routing import read_profile
 from adapters.store import StoredAdapter, open_adapter
 from adapters.updates import layer_updates
 from gpt.errors import GraftError
-from gpt.files import creating
+from gpt.outputs import creating
 from gpt.model.store import StoredModel, open_model, save_model
 from gpt.model.transformer import GPT
 

@@ -6,9 +6,9 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from gpt.errors import GraftError
 
@@ -41,17 +41,21 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def scratch_path(target: Path, purpose: str) -> Path:
+    """Names that begin `.graft-` are Graft's own, so what a kill left there can be removed."""
+    return target.with_name(f".graft-{target.name}.{purpose}")
+
+
 @contextmanager
 def atomic(target: Path) -> Iterator[Path]:
     """Yield a scratch path for a file or folder that becomes `target` only once it is complete."""
-    scratch = target.with_name(f".{target.name}.partial")
-    replaced = target.with_name(f".{target.name}.replaced")
+    scratch, replaced = scratch_path(target, "partial"), scratch_path(target, "replaced")
     _remove(scratch)
     try:
         yield scratch
         for path in (*scratch.glob("*"), scratch):
             sync(path)
-        if target.is_dir():  # a rename cannot overwrite a folder
+        if target.is_dir() and scratch.is_dir():  # a rename cannot overwrite a folder
             _remove(replaced)
             target.rename(replaced)
         scratch.replace(target)
@@ -62,13 +66,17 @@ def atomic(target: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def creating(target: Path) -> Iterator[Path]:
-    """`atomic`, for something that the user has named and that must replace nothing."""
-    if target.is_file() or (target.is_dir() and any(target.iterdir())):
-        raise GraftError(f"{target} exists already: choose another name, or delete it")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with atomic(target.resolve()) as scratch:
-        yield scratch
+def provisional_folder(folder: Path) -> Iterator[None]:
+    """Make `folder` and its parents. If the block fails, the new ones that are empty go again."""
+    missing = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except BaseException:
+        for path in missing:
+            with suppress(OSError):
+                path.rmdir()
+        raise
 
 
 def write_text(path: Path, text: str) -> None:
@@ -98,16 +106,38 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
     return content
 
 
+def _acquire(lock: IO[str], folder: Path, wait: bool) -> bool:
+    """False if the last holder removed the file meanwhile, so that it now keeps nobody out."""
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        return os.path.samestat(os.fstat(lock.fileno()), (folder / LOCK_FILE).stat())
+    except BlockingIOError:
+        raise GraftError(f"{folder} is in use by another Graft process") from None
+    except FileNotFoundError:
+        return False
+
+
 @contextmanager
 def locked(folder: Path, *, wait: bool = False) -> Iterator[None]:
-    """Hold `folder` for this process. The kernel releases it however the process ends."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / LOCK_FILE).open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except BlockingIOError:
-            raise GraftError(f"{folder} is in use by another Graft process") from None
-        yield
+    """Hold `folder` for this process. The kernel releases it however the process ends.
+
+    A block that fails without adding anything leaves no lock file or new folder behind.
+    """
+    path = folder / LOCK_FILE
+    while True:
+        existed = path.exists()
+        with provisional_folder(folder), path.open("a") as lock:
+            if not _acquire(lock, folder, wait):
+                continue
+            before = set(folder.iterdir())
+            try:
+                yield
+            except BaseException:
+                with suppress(OSError):
+                    if not existed and set(folder.iterdir()) <= before:
+                        path.unlink()
+                raise
+            return
 
 
 def holds_files(folder: Path) -> bool:

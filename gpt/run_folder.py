@@ -21,7 +21,8 @@ def checkpoint_folder(run: Path, step: int) -> Path:
 def checkpoint_steps(run: Path) -> list[int]:
     """The steps that have a checkpoint, oldest first."""
     names = (path.name.removeprefix("step-") for path in (run / CHECKPOINTS).glob("step-*"))
-    return sorted(int(name) for name in names if name.isdigit())
+    # A name of any other form, such as step-100, is the user's own copy.
+    return sorted(int(name) for name in names if name.isdecimal() and name == f"{int(name):08d}")
 
 
 def result_of(folder: Path) -> Path:

@@ -17,7 +17,7 @@ app = Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-adapters_app = Typer(help="List, inspect and merge adapters.", no_args_is_help=True)
+adapters_app = Typer(help="List, inspect, merge and bind adapters.", no_args_is_help=True)
 app.add_typer(adapters_app, name="adapters")
 
 Recipe = Annotated[str, Option("--config", help="A YAML file, or the name of a shipped recipe.")]
@@ -61,11 +61,10 @@ def run(
 ) -> None:
     """Go from raw data to a served model. Run it again to resume."""
     from launch.pipeline import Pipeline
-    from launch.report import write_report
 
     stages = Pipeline(pipeline, overrides or [])
     stages.work()
-    print(f"\nthe report is {write_report(stages)}", flush=True)
+    print(f"\nthe report is {stages.report()}", flush=True)
     if serve:
         stages.serve()
 
@@ -164,7 +163,7 @@ def evaluate(
     from launch.scoring import Exam, check_scores_file, save, show
 
     if out:
-        check_scores_file(out)
+        check_scores_file(out, [data, answers or data])
     exam = Exam(task, data, limit, answers, search_in(index), tools, dtype, int8, window)
     results = exam.compare(model, adapter or [], versus or [], with_base)
     if out:

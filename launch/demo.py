@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 from launch.pipeline import Pipeline
-from launch.report import write_report
 
 METRICS = {"instruction": "rouge_l", "summarization": "rouge_l", "qa": "exact_match"}
 NEXT = """
@@ -22,6 +21,6 @@ def run_demo(folder: Path, port: int, *, serve: bool) -> None:
         results = json.loads((pipeline.folder / "scores" / f"{name}-scores.json").read_bytes())
         before, after = (result["metrics"][metric] for result in results.values())
         print(f"{f'{name} ({metric})':28}{before:8.1f}{after:8.1f}")
-    print(f"\nCurves and samples are in {write_report(pipeline)}\n{NEXT}", flush=True)
+    print(f"\nCurves and samples are in {pipeline.report()}\n{NEXT}", flush=True)
     if serve:
         pipeline.serve()

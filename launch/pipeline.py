@@ -10,7 +10,6 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from glob import escape, glob
-from itertools import count
 from os.path import exists, expanduser
 from pathlib import Path
 from typing import Any, Literal
@@ -24,6 +23,7 @@ from adapters.tasks import load_task
 from gpt.config import PretrainConfig
 from gpt.errors import GraftError
 from gpt.files import digest, locked, read_versioned, write_versioned
+from gpt.outputs import check_output, record_output, unused_path
 from gpt.section import Section
 from launch.cli import app
 from launch.recipes import check, load_config, read_recipe
@@ -35,6 +35,10 @@ TRAINING: dict[str, type[PretrainConfig | SftConfig]] = {
     "pretrain": PretrainConfig,
     "sft": SftConfig,
 }
+REPORT_FORM = re.compile(
+    r"# Report\n\n\| stage \| time \|\n"
+    r"((\|.*\||## [\w.-]+|[\d,]+ steps, .*|!\[The loss curve\]\(.*\)|    .*: .*|)\n)*"
+)
 PR_SET_PDEATHSIG = 1
 
 
@@ -129,31 +133,45 @@ class Pipeline:
 
     def work(self) -> None:
         """Every stage but `serve`. One is done again if it, its files or an earlier one changed."""
-        stages, key = [stage for stage in self.stages if stage.command != "serve"], ""
-        made = [self.folder / STATE_FILE, self.folder / REPORT_FILE]
-        made = [path.resolve() for path in (*made, *(s.output for s in stages if s.output))]
+        stages, path = [s for s in self.stages if s.command != "serve"], self.folder / STATE_FILE
+        self._check_report()
         with locked(self.folder):
             self.state = {stage.name: {"finished": None, "seconds": 0.0} for stage in stages}
-            if (self.folder / STATE_FILE).exists():
-                self.state |= read_versioned(self.folder / STATE_FILE, FORMAT_VERSION)["stages"]
-            for number, stage in enumerate(stages):
-                key = digest([key, stage.words, stage.recipe, stage.inputs(made)])
-                record = self.state[stage.name]
-                if record["finished"] == key and (not stage.output or stage.output.exists()):
-                    print(f"== {stage.name}: finished before", flush=True)
-                    continue
-                for later in stages[number:]:
-                    self.state[later.name]["finished"] = None
-                self._clear_the_way(stage, record)
+            if is_resumed := path.exists():
+                saved = read_versioned(path, FORMAT_VERSION)
+                if saved.keys() != {"stages"} or not isinstance(saved["stages"], dict):
+                    raise GraftError(f"{path} was not written by graft run: choose another dir")
+                self.state |= saved["stages"]
+            try:
+                self._run_stages(stages)
+            except GraftError:
+                if not (is_resumed or any(record["finished"] for record in self.state.values())):
+                    path.unlink(missing_ok=True)  # refused at once, so there is nothing to resume
+                raise
+
+    def _run_stages(self, stages: Sequence[Stage]) -> None:
+        made, key = [self.folder / STATE_FILE, self.folder / REPORT_FILE], ""
+        made = [path.resolve() for path in (*made, *(s.output for s in stages if s.output))]
+        for number, stage in enumerate(stages):
+            key = digest([key, stage.words, stage.recipe, stage.inputs(made)])
+            record = self.state[stage.name]
+            if record["finished"] == key and (not stage.output or stage.output.exists()):
+                print(f"== {stage.name}: finished before", flush=True)
+                continue
+            for later in stages[number:]:
+                self.state[later.name]["finished"] = None
+            self._clear_the_way(stage, record)
+            self._save()
+            print(f"\n== {stage.name}: graft {shlex.join(stage.words)}", flush=True)
+            started = time.monotonic()
+            try:
+                self._execute(stage)
+                record["finished"] = key
+            finally:
+                record["seconds"] += time.monotonic() - started
+                if not (stage.output and stage.output.exists()):
+                    record.pop("wrote", None)  # what appears there later is someone else's
                 self._save()
-                print(f"\n== {stage.name}: graft {shlex.join(stage.words)}", flush=True)
-                started = time.monotonic()
-                try:
-                    self._execute(stage)
-                    record["finished"] = key
-                finally:
-                    record["seconds"] += time.monotonic() - started
-                    self._save()
 
     def _save(self) -> None:
         write_versioned(self.folder / STATE_FILE, FORMAT_VERSION, {"stages": self.state})
@@ -163,9 +181,23 @@ class Pipeline:
         if stage.command not in ("export", "adapters") or not (out := stage.output):
             return
         if out.exists() and record.get("wrote") == str(out):
-            names = (out.with_name(f"{out.name}.old-{number}") for number in count(1))
-            out.rename(next(name for name in names if not name.exists()))
+            print(f"the earlier {out} is now {out.rename(unused_path(out))}", flush=True)
         record["wrote"] = None if out.exists() else str(out)
+
+    def _check_report(self) -> None:
+        check_output(
+            self.folder / REPORT_FILE,
+            lambda text: bool(REPORT_FORM.fullmatch(text)),
+            "move it away, or choose another dir",
+        )
+
+    def report(self) -> Path:
+        from launch.report import write_report  # which imports this module
+
+        self._check_report()
+        path = write_report(self)
+        record_output(path, path.read_bytes())
+        return path
 
     def _execute(self, stage: Stage) -> None:
         ranks = self.ranks if stage.command in TRAINING else 1

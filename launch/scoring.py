@@ -22,6 +22,7 @@ from gpt.errors import GraftError
 from gpt.evaluation.benchmarks import lambada, multiple_choice
 from gpt.evaluation.perplexity import perplexity
 from gpt.files import write_text
+from gpt.outputs import check_output
 
 SHOWN_ANSWERS = 3
 TOOL_CHOICES: dict[str, dict[str, Any]] = {
@@ -94,17 +95,23 @@ class Exam:
         return dict(zip(short if len(set(short)) == len(short) else paths, results, strict=True))
 
 
-def check_scores_file(path: Path) -> None:
+def check_scores_file(path: Path, inputs: Sequence[str] = ()) -> None:
     """Refuse a `path` that holds anything but what `save` wrote."""
-    if path.is_dir():
-        raise GraftError(f"{path} is a folder: --out takes the name of a JSON file")
-    if not path.exists():
-        return
-    with suppress(ValueError, AttributeError):
-        results = json.loads(path.read_bytes()).values()
-        if results and all(result.keys() == {"metrics", "answers"} for result in results):
-            return
-    raise GraftError(f"{path} exists and holds no scores of graft eval: choose another --out")
+
+    def is_scores(text: str) -> bool:
+        with suppress(AttributeError, TypeError):
+            results = json.loads(text).values()
+            return bool(results) and all(
+                result.keys() == {"metrics", "answers"}
+                and all(
+                    row.keys() == {"prompt", "references", "answer"} for row in result["answers"]
+                )
+                for result in results
+            )
+        return False
+
+    way_on = "it holds no scores that may be replaced, so choose another --out"
+    check_output(path, is_scores, way_on, inputs)
 
 
 def save(results: dict[str, TaskResult], path: Path) -> None:
@@ -119,6 +126,7 @@ def save(results: dict[str, TaskResult], path: Path) -> None:
         }
         for name, result in results.items()
     }
+    check_scores_file(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_text(path, json.dumps(content, indent=2) + "\n")
 

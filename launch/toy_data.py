@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from gpt.files import write_text
+from gpt.outputs import check_output, write_output
 
 MODULES = (
     "argparse collections datetime decimal email.message json logging pathlib statistics threading"
@@ -110,11 +110,15 @@ def toy_records(task: str, count: int) -> list[Record]:
 
 
 def write_toy_data(folder: Path) -> None:
-    files = {task: toy_records(task, RECORDS) for task in SAMPLES}
-    documents = ({"text": text} for text in python_documents())
-    for part in ("data", "adapters"):
-        (folder / part).mkdir(parents=True, exist_ok=True)
-    for name, records in (*files.items(), ("python", documents)):
-        lines = "".join(json.dumps(record) + "\n" for record in records)
-        write_text(folder / "data" / f"{name}.jsonl", lines)
-    write_text(folder / "adapters" / "samples.json", json.dumps(SAMPLES, indent=2))
+    records = {task: toy_records(task, RECORDS) for task in SAMPLES}
+    records["python"] = [{"text": text} for text in python_documents()]
+    files = {
+        folder / "data" / f"{name}.jsonl": "".join(json.dumps(row) + "\n" for row in rows)
+        for name, rows in records.items()
+    }
+    for path, text in files.items():  # the demo trains on these names, so no others will do
+        check_output(path, text.__eq__, "move it away, or choose another folder")
+    files[folder / "adapters" / "samples.json"] = json.dumps(SAMPLES, indent=2)
+    for path, text in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_output(path, text, print)

@@ -13,7 +13,8 @@ from adapters.retrieval.store import open_index
 from adapters.store import adapter_folders, open_adapter
 from adapters.tasks import load_task
 from gpt.errors import GraftError
-from gpt.files import creating, read_versioned, write_versioned
+from gpt.outputs import creating
+from gpt.files import read_versioned, write_versioned
 from gpt.model.store import open_model
 from gpt.run_folder import METRICS_FILE
 from serve.server import Settings, serve

@@ -1,5 +1,6 @@
 """Checkpoints: a model or adapter folder, plus optimizer state and the run's progress."""
 
+import re
 import shutil
 import zlib
 from collections.abc import Callable
@@ -12,13 +13,15 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from gpt.errors import GraftError
-from gpt.files import DamagedFileError, atomic, read_versioned, write_versioned
+from gpt.files import DamagedFileError, atomic, read_versioned, scratch_path, write_versioned
+from gpt.outputs import unused_path
 from gpt.run_folder import CHECKPOINTS, RESULT, checkpoint_folder, checkpoint_steps
 
 FORMAT_VERSION = 1
 PROGRESS_FILE = "progress.json"
 OPTIMIZER_FILE = "optimizer.safetensors"
 STEP_FILE = "graft-step.json"
+LEFTOVER = re.compile(r"\.(graft-)?step-\d{8,}\.(partial|replaced|old)")
 
 
 @dataclass
@@ -56,6 +59,14 @@ def _crc32(path: Path) -> int:
     return checksum
 
 
+def _holds_only_its_own(checkpoint: Path) -> bool:
+    try:
+        written = read_versioned(checkpoint / PROGRESS_FILE, FORMAT_VERSION)["crc32"]
+    except (DamagedFileError, FileNotFoundError):
+        return False
+    return {path.name for path in checkpoint.iterdir()} <= {PROGRESS_FILE, *written}
+
+
 class Checkpoints:
     """The checkpoints of one run folder. Only the leader uses this."""
 
@@ -74,7 +85,7 @@ class Checkpoints:
                     raise self.diverged(f"{name} is not finite at step {progress.step}")
         try:
             (self.run / CHECKPOINTS).mkdir(exist_ok=True)
-            with atomic(checkpoint_folder(self.run, progress.step)) as folder:
+            with atomic(target := checkpoint_folder(self.run, progress.step)) as folder:
                 folder.mkdir()
                 describe(folder, progress)
                 for name, tensors in files.items():
@@ -82,6 +93,9 @@ class Checkpoints:
                 checksums = {path.name: _crc32(path) for path in sorted(folder.iterdir())}
                 content = asdict(progress) | {"crc32": checksums}
                 write_versioned(folder / PROGRESS_FILE, FORMAT_VERSION, content)
+                if target.exists():  # saved before its evaluation; keep what was put there since
+                    ours = shutil.ignore_patterns(PROGRESS_FILE, *checksums)
+                    shutil.copytree(target, folder, symlinks=True, ignore=ours, dirs_exist_ok=True)
         except (OSError, SafetensorError) as error:
             raise GraftError(
                 f"could not save step {progress.step} in {self.run}: {error}. {self.fallback()}"
@@ -117,12 +131,14 @@ class Checkpoints:
             return  # what is older may be all there is to go back to
         for step in set(steps) - needed:
             folder = checkpoint_folder(self.run, step)
-            shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.old")))
+            if _holds_only_its_own(folder):
+                shutil.rmtree(folder.rename(scratch_path(folder, "old")))
 
     def newest(self) -> Progress:
         """Where to go on from. Damaged checkpoints are set aside, never deleted."""
-        for leftover in (self.run / CHECKPOINTS).glob(".step-*"):
-            shutil.rmtree(leftover)
+        for path in (self.run / CHECKPOINTS).glob(".*"):
+            if LEFTOVER.fullmatch(path.name):
+                shutil.rmtree(path)
         damaged: dict[int, DamagedFileError] = {}
         for step in reversed(checkpoint_steps(self.run)):
             try:
@@ -134,13 +150,22 @@ class Checkpoints:
                 self.notify(f"{problem}; going back to step {step}")
                 folder = checkpoint_folder(self.run, later)
                 count = len(list(folder.parent.glob("damaged-*")))
-                folder.rename(folder.with_name(f"damaged-{count}-{folder.name}"))
+                folder.rename(unused_path(folder.with_name(f"damaged-{count}-{folder.name}")))
             return progress
         if damaged:
             raise GraftError(
                 f"{damaged[max(damaged)]}, and there is no intact checkpoint before it"
             )
         return Progress()
+
+    def published_step(self) -> int | None:
+        """The step that the run's result holds, if it has one."""
+        result = self.run / RESULT
+        if not result.exists():
+            return None
+        if not (result / STEP_FILE).is_file():
+            raise GraftError(f"{result} was not written by this run: move it away")
+        return int(read_versioned(result / STEP_FILE, FORMAT_VERSION)["step"])
 
     def publish(self, progress: Progress) -> int:
         """Make the best checkpoint, less its training state, the run's result. Returns its step."""
@@ -152,9 +177,7 @@ class Checkpoints:
                 raise
             self.notify(f"{error}; the result is the last step instead of the best")
             step = progress.step
-        result, earlier = self.run / RESULT, None
-        if result.exists():
-            earlier = read_versioned(result / STEP_FILE, FORMAT_VERSION)["step"]
+        result, earlier = self.run / RESULT, self.published_step()
         if earlier == step:
             return step
         with atomic(result) as folder:
@@ -162,6 +185,6 @@ class Checkpoints:
             shutil.copytree(checkpoint_folder(self.run, step), folder, ignore=left_out)
             write_versioned(folder / STEP_FILE, FORMAT_VERSION, {"step": step})
             if earlier is not None:  # adapters trained on it fit no other weights
-                kept = result.rename(self.run / f"{RESULT}-step-{earlier}")
+                kept = result.rename(unused_path(self.run / f"{RESULT}-step-{earlier}"))
                 self.notify(f"the earlier result is now {kept}")
         return step

@@ -10,18 +10,17 @@ from typing import Any
 
 import psutil
 import torch
-import yaml
 
 from gpt.config import RunConfig
-from gpt.data.sources import without_secrets
 from gpt.errors import GraftError
 from gpt.files import atomic, write_text
 from gpt.hardware import GIB, find_card
-from gpt.run_folder import CONFIG_FILE, METRICS_FILE, PLOT_FILE, read_metrics
+from gpt.run_folder import METRICS_FILE, PLOT_FILE, read_metrics
 from gpt.train.checkpoints import Progress
 from gpt.train.engine import Execution
 from gpt.train.groups import peak_rates
 from gpt.train.job import Job
+from gpt.train.saved_config import save_config
 from gpt.train.sizing import Workload
 from gpt.train.wandb_log import WandbLog
 from gpt.train.world import World
@@ -60,11 +59,7 @@ class Monitor:
         self.restart_clock(Progress())
 
     def start(self, run_id: str, progress: Progress) -> None:
-        resolved = self.config.model_dump(mode="json")
-        resolved["data"]["path"] = [without_secrets(path) for path in resolved["data"]["path"]]
-        if self.job.from_scratch:
-            resolved["model"]["vocab_size"] = self.job.model.shape.vocab_size
-        write_text(self.folder / CONFIG_FILE, yaml.safe_dump(resolved, sort_keys=False))
+        resolved = save_config(self.config, self.job, say)
         # Steps after the checkpoint are about to be done, and logged, again.
         logged = progress.step - bool(progress.awaiting_evaluation)
         kept = (row for row in read_metrics(self.folder) if row["step"] <= logged)

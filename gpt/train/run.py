@@ -7,8 +7,9 @@ from safetensors import safe_open
 
 from gpt.config import RunConfig
 from gpt.errors import GraftError
-from gpt.files import locked, write_text
+from gpt.files import locked
 from gpt.model.store import read_tensors
+from gpt.outputs import write_output
 from gpt.run_folder import IDENTITY_FILE, RESULT, checkpoint_folder
 from gpt.train.checkpoints import OPTIMIZER_FILE, Checkpoints, Progress
 from gpt.train.engine import Execution, TrainingEngine
@@ -62,8 +63,10 @@ def _open_folder(job: Job, config: RunConfig, checkpoints: Checkpoints) -> tuple
             f"{config.run.dir} is at step {progress.step}, past the {job.steps} asked for: "
             "raise train.max_steps or choose another run.dir"
         )
+    checkpoints.published_step()  # someone else's `result` is refused now, not after training
+    inputs = config.model_dump()["data"]["path"]
     for name, text in job.run_files.items():
-        write_text(config.run.dir / name, text)
+        write_output(config.run.dir / name, text, say, inputs=inputs)
     return run_id, progress
 
 
