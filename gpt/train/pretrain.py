@@ -1,5 +1,7 @@
 """Pretraining: the trainer on windows of a corpus."""
 
+from pathlib import Path
+
 import torch
 
 from gpt.config import PretrainConfig
@@ -12,7 +14,42 @@ from gpt.model.store import StoredModel, describe_model, open_model
 from gpt.model.transformer import GPT
 from gpt.train.checkpoints import Progress
 from gpt.train.job import Job
+from gpt.train.monitor import say
 from gpt.train.run import train
+from gpt.train.saved_config import requested_shape, saved_model_keys
+
+
+def _unmet_requests(config: PretrainConfig, base: Shape) -> dict[str, str]:
+    """A description of each `model` key that asks for something other than what the base has."""
+    actual = base.model_dump(mode="json") | {
+        "heads": base.query_heads,
+        "kv_heads": base.key_heads,
+        "head_size": base.head_width,
+        "ffn_width": base.inner_width,
+    }
+    return {
+        key: f"model.{key} is {value}, but {config.model.base} has {actual[key]}"
+        for key, value in requested_shape(config.model).items()
+        if key != "dropout" and value is not None
+        if (value > actual[key] if key == "context" else value != actual[key])
+    }
+
+
+def _check_requests(config: PretrainConfig, base: Shape) -> None:
+    """A run that exists goes on with its own recipe, even if a key of that never had an effect."""
+    asked = requested_shape(config.model)
+    saved = [saved_model_keys(run) for run in (config.run.dir, Path(config.model.base or ""))]
+    unmet = [
+        description
+        for key, description in _unmet_requests(config, base).items()
+        if not any(keys.get("base") and keys.get(key) == asked[key] for keys in saved)
+    ]
+    if unmet:
+        preset = " and model.preset" * bool(config.model.preset)
+        raise GraftError(
+            f"{'; '.join(unmet[:3])}. A base keeps its shape: leave out such keys{preset}, "
+            "or model.base"
+        )
 
 
 def run_shape(
@@ -24,6 +61,7 @@ def run_shape(
     """
     if base is None:
         return config.model.shape(vocab_size), config.model.context
+    _check_requests(config, base.shape)
     shape = base.shape.model_copy(update={"dropout": config.model.dropout})
     return shape, min(config.model.context, shape.context)
 
@@ -45,6 +83,8 @@ def pretraining_job(config: PretrainConfig) -> Job:
     corpus = open_corpus(config.data, base.tokenizer if base else None)
     tokenizer, settings = corpus.tokenizer, config.train
     shape, context = run_shape(config, base, tokenizer.vocab_size)
+    if base and (unmet := _unmet_requests(config, base.shape)):
+        say(f"as before, the base's shape is used: {'; '.join(unmet.values())}")
     steps = count_steps(config, context, corpus.train_tokens)
     feed = WindowFeed(corpus, context, settings.batch_tokens, settings.eval_tokens, config.run.seed)
     torch.manual_seed(config.run.seed)
