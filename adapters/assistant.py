@@ -65,7 +65,7 @@ class Assistant:
         self.stored, self.int8 = open_model(model), int8
         self.tokenizer = self.stored.tokenizer
         self.model = self.stored.load(pick_dtype(dtype, device)).to(device)
-        self.fingerprint = self.stored.fingerprint  # read now: a run may replace the files
+        self.identities = self.stored.identities  # read now: a run may replace the files
         may_round = dtype == "auto"  # to fp16, three bits finer than what `auto` takes on a GPU
         self.engine, self.switchboard = start_engine(self.model, self.tokenizer, int8, may_round)
         self.engine.decode.use_library()
@@ -76,6 +76,6 @@ class Assistant:
         if adapter is None:
             return self.base
         stored = open_adapter(adapter)
-        stored.check_base(self.fingerprint)
+        stored.check_base(self.identities)
         load_task(stored.manifest.task)  # a missing plugin should fail now, not at a request
         return Voice(stored.manifest, self.switchboard.load(stored), read_profile(stored.folder))

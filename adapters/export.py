@@ -1,17 +1,15 @@
 """`graft export`: a model, with its adapter and chat template, for other programs."""
 
-import shutil
 from pathlib import Path
 
-from adapters import lora
 from adapters.manifest import read_manifest
-from adapters.merge import copy_tuning, merged_model
+from adapters.merge import copy_adapter, copy_tuning, merged_model
 from adapters.store import open_adapter
 from gpt.errors import GraftError
 from gpt.export.huggingface import stock_family, write_huggingface
-from gpt.outputs import creating
 from gpt.hardware import DTYPES
 from gpt.model.store import open_model
+from gpt.outputs import creating
 
 PRECISIONS = {"hf": ("float32", "bfloat16", "float16"), "gguf": ("float32", "float16")}
 
@@ -28,7 +26,7 @@ def export(
     if stored and not merge:
         if kind == "gguf" or family == "gpt2":  # GPT-2 has one matrix where we have three
             raise GraftError("in GGUF and in GPT-2 an adapter must be merged: leave out --separate")
-        stored.check_base(base.fingerprint)
+        stored.check_base(base.identities)
     manifest = stored.manifest if stored else read_manifest(base.folder)
     template = manifest.template.as_jinja(base.tokenizer) if manifest else None
     with creating(out) as scratch:
@@ -39,10 +37,11 @@ def export(
             write_gguf(weights, base.tokenizer, template, scratch)
             return
         write_huggingface(weights, base.tokenizer, template, scratch)
-        if stored and not merge:
-            (scratch / "adapter").mkdir()
-            for name in (lora.CONFIG_FILE, lora.WEIGHTS_FILE):
-                shutil.copy(stored.folder / name, scratch / "adapter")
-            copy_tuning(stored.folder, stored.manifest, scratch / "adapter")
-        elif manifest:
-            copy_tuning(stored.folder if stored else base.folder, manifest, scratch)
+        if stored and merge:
+            copy_tuning(stored.folder, stored.manifest, scratch)
+            return
+        open_model(scratch).record_origin(base)
+        if own := read_manifest(base.folder):
+            copy_tuning(base.folder, own, scratch)
+        if stored:
+            copy_adapter(stored, stored.manifest, scratch / "adapter")

@@ -1,5 +1,6 @@
 """`graft push`: what may leave the machine, and its upload."""
 
+import fnmatch
 import json
 import shutil
 import warnings
@@ -11,7 +12,7 @@ from adapters import lora
 from adapters.card import model_card
 from gpt.data.sources import public_name
 from gpt.errors import GraftError
-from gpt.hub import GRAFT_FILES, MODEL_FILES
+from gpt.hub import GRAFT_FILES, LOG_IN, MODEL_FILES
 from gpt.model.store import open_model
 from gpt.run_folder import result_of
 
@@ -69,6 +70,15 @@ def push(path: Path, repo_id: str, public: bool, data_licence: str | None) -> st
         return _upload(folder, [*PUBLIC_FILES, f"{SEPARATE_ADAPTER}/*"], repo_id, "model", public)
 
 
+def _advice(error: Exception, kind: str) -> str:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if kind == "space" and status == 402:
+        return " (the hub hosts Gradio Spaces on paid plans; `python app.py` runs it anywhere)"
+    if kind == "space" and (status == 413 or "storage limit" in str(error)):
+        return " (a Space holds about 1 GB: push the base by itself, and export with its id)"
+    return f" ({LOG_IN})" if status in (401, 403) else ""
+
+
 def _upload(folder: Path, ours: list[str], repo_id: str, kind: str, public: bool) -> str:
     """Files of an earlier push that match `ours` and are no longer there are taken down."""
     from huggingface_hub import HfApi
@@ -78,11 +88,18 @@ def _upload(folder: Path, ours: list[str], repo_id: str, kind: str, public: bool
         made = hub.create_repo(
             repo_id, repo_type=kind, private=not public, exist_ok=True, space_sdk=sdk
         )
-        if (is_private := hub.repo_info(made.repo_id, repo_type=kind).private) == public:
+        existing = hub.repo_info(made.repo_id, repo_type=kind)
+        if (is_private := existing.private) == public:
             raise GraftError(
                 f"{made.repo_id} exists and is private: make it public on the hub first"
                 if is_private
                 else f"{made.repo_id} exists and is public: add --public to push there"
+            )
+        names = [file.rfilename for file in existing.siblings or ()]
+        is_ours = "graft" in (existing.tags or ()) or fnmatch.filter(names, GRAFT_FILES)
+        if not is_ours and any(n == "app.py" or n.endswith(".safetensors") for n in names):
+            raise GraftError(
+                f"{made.repo_id} holds a {kind} that Graft did not push: choose another name"
             )
         warnings.filterwarnings("ignore", ".* commit a data file")  # a Space's index is meant
         hub.upload_folder(
@@ -97,7 +114,7 @@ def _upload(folder: Path, ours: list[str], repo_id: str, kind: str, public: bool
     except GraftError:
         raise
     except Exception as error:  # the hub client raises from several unrelated families
-        raise GraftError(f"could not push to {repo_id} (try `hf auth login`): {error}") from error
+        raise GraftError(f"could not push to {repo_id}{_advice(error, kind)}: {error}") from error
     with suppress(OSError, ValueError):  # a copy in the cache would be loaded in place of this one
         hub.snapshot_download(made.repo_id, allow_patterns=[], local_files_only=True)
         hub.snapshot_download(made.repo_id, allow_patterns=PUBLIC_FILES)

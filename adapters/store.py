@@ -1,6 +1,7 @@
 """Adapters on disk: a peft folder and, from Graft, a manifest."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,28 @@ from torch import Tensor
 from adapters.lora import CONFIG_FILE, PREFIX, WEIGHTS_FILE
 from adapters.manifest import Manifest, read_manifest
 from gpt.errors import GraftError
-from gpt.hub import local_folder
+from gpt.hub import MODEL_FILES, cached_folder, hub_id, local_folder
 from gpt.model.huggingface import our_names_for_gpt2
-from gpt.model.store import read_tensors
+from gpt.model.store import open_model, read_tensors
 from gpt.run_folder import IDENTITY_FILE, result_of
 
-# peft options that change the arithmetic in ways that the weights alone do not show.
-UNSUPPORTED = ("rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens")
-BASE_CHANGING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga")
+# Any other of peft's settings must be off, so that one from a later peft is refused too.
+COMPUTED_SETTINGS = {"peft_type", "r", "lora_alpha", "use_rslora", "use_dora"}
+HARMLESS_SETTINGS = {
+    # They describe the adapter.
+    *("auto_mapping", "base_model_name_or_path", "peft_version", "revision", "task_type"),
+    # They choose its layers, which its weights show.
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    # They act in training or loading alone, or only with a setting that is refused.
+    *("lora_dropout", "inference_mode", "eva_config", "runtime_config"),
+    *("fan_in_fan_out", "ensure_weight_tying", "megatron_core", "qalora_group_size"),
+    *("loftq_config", "corda_config", "astra_config", "lora_ga_config"),
+}
+ALLOWED_VALUES: dict[str, tuple[Any, ...]] = {
+    "bias": ("none",),
+    # The other initialisations change the base too.
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal", "mica", "nora"),
+}
 
 
 @dataclass(frozen=True)
@@ -48,12 +63,42 @@ class StoredAdapter:
             weights.update(zip(names, parts, strict=True))
         return weights
 
-    def check_base(self, fingerprint: str) -> None:
-        if self.manifest.base_fingerprint not in (None, fingerprint):
+    @property
+    def hub_base(self) -> str | None:
+        """The base that peft's config names, if it is on the hub."""
+        return hub_id(str(self.peft_config.get("base_model_name_or_path") or "."))
+
+    def check_base(self, identities: frozenset[str]) -> None:
+        """By the fingerprint that Graft recorded, or else by the hub id that peft did."""
+        if fingerprint := self.manifest.base_fingerprint:
+            trained_on = f"{self.manifest.base_name}, fingerprint {fingerprint}"
+            fits = fingerprint in identities
+        elif trained_on := self.hub_base or "":
+            fits = trained_on.lower() in identities or _cached_fingerprint(trained_on) in identities
+        else:
+            fits = True
+        if not fits:
             raise GraftError(
-                f"the adapter {self.name} was trained on another base model "
-                f"({self.manifest.base_name}, fingerprint {self.manifest.base_fingerprint})"
+                f"the adapter {self.name} was trained on another base model ({trained_on}): "
+                "use that one, or tie a copy to this one with `graft adapters bind`"
             )
+
+
+def _cached_fingerprint(repo_id: str) -> str | None:
+    """Tells a local copy of a hub model. A check is no reason to download one."""
+    with suppress(GraftError):
+        if cached := cached_folder(repo_id, MODEL_FILES):
+            return open_model(cached).fingerprint
+    return None
+
+
+def _unsupported_settings(config: dict[str, Any]) -> list[str]:
+    return [
+        f"{key}={json.dumps(value):.40}"
+        for key, value in config.items()
+        if value and key not in COMPUTED_SETTINGS | HARMLESS_SETTINGS
+        if value not in ALLOWED_VALUES.get(key, ())
+    ]
 
 
 def open_adapter(name: str | Path) -> StoredAdapter:
@@ -68,10 +113,8 @@ def open_adapter(name: str | Path) -> StoredAdapter:
         is_lora = False
     if not is_lora:
         raise GraftError(f"{folder / CONFIG_FILE} does not describe a LoRA adapter")
-    if str(config.get("init_lora_weights")).startswith(BASE_CHANGING_INITS):
-        raise GraftError(f"the adapter {name} needs the changed base that peft made when it began")
-    if used := [option for option in UNSUPPORTED if config.get(option)]:
-        raise GraftError(f"the adapter {name} uses peft's {used[0]}, which Graft cannot run")
+    if unsupported := _unsupported_settings(config):
+        raise GraftError(f"the adapter {name} uses peft's {unsupported[0]}, which Graft cannot run")
     short_name = Path(name).name or Path(name).resolve().name
     return StoredAdapter(short_name, folder, read_manifest(folder) or Manifest(), config)
 

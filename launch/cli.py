@@ -326,6 +326,19 @@ def merge(
     print(f"wrote {out}")
 
 
+@adapters_app.command()
+def bind(
+    adapter: str,
+    base: Annotated[str, Option(help="The model that the copy is to run on.")],
+    out: Annotated[Path, Option(help="A new folder.")],
+) -> None:
+    """Copy an adapter for use on a base other than the one that it names."""
+    from adapters.merge import bind_adapter
+
+    bind_adapter(adapter, base, out)
+    print(f"wrote {out}")
+
+
 def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model can write what the locale cannot show
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from dataclasses import replace
 from importlib.metadata import Distribution, distribution, entry_points, version
 from importlib.resources import files
 from pathlib import Path
@@ -13,9 +14,10 @@ from adapters.retrieval.store import open_index
 from adapters.store import adapter_folders, open_adapter
 from adapters.tasks import load_task
 from gpt.errors import GraftError
-from gpt.outputs import creating
 from gpt.files import read_versioned, write_versioned
+from gpt.hub import MODEL_FILES, local_folder, snapshot_of
 from gpt.model.store import open_model
+from gpt.outputs import creating
 from gpt.run_folder import METRICS_FILE
 from serve.server import Settings, serve
 from serve.shelf import SAMPLES_FILE
@@ -69,12 +71,16 @@ def export_space(model: str, adapters: str | None, index: Path | None, out: Path
     names = adapter_folders(Path(adapters)) if adapters and is_folder else []
     stored = {str(name): open_adapter(name) for name in names or filter(None, [adapters])}
     parts = {"base": Path(model)} if Path(model).is_dir() else {model: base.folder}
+    snapshot = snapshot_of(base.folder)  # a Space may hold about 1 GB, so the hub keeps this one
     with creating(out) as folder:
-        copy_public(base.folder, folder / "weights" / "base")
-        (folder / "weights" / "adapters").mkdir()
+        (folder / "weights" / "adapters").mkdir(parents=True)
+        if not snapshot:
+            copy_public(base.folder, folder / "weights" / "base")
         for name, adapter in stored.items():
-            adapter.check_base(base.fingerprint)
+            adapter.check_base(base.identities)
             copy_public(adapter.folder, target := folder / "weights" / "adapters" / adapter.name)
+            # The check may have relied on this machine's cache, which the Space will not have.
+            replace(adapter.manifest, base_fingerprint=base.fingerprint).write(target)
             if Path(name, METRICS_FILE).exists():
                 shutil.copy(Path(name, METRICS_FILE), target)
             parts[adapter.name] = adapter.folder
@@ -95,18 +101,21 @@ def export_space(model: str, adapters: str | None, index: Path | None, out: Path
         )
         (folder / "README.md").write_text(_card(out.resolve().name, parts), encoding="utf-8")
         (folder / "app.py").write_text(APP)
-        write_versioned(folder / SPACE_FILE, FORMAT_VERSION, {"has_index": bool(index)})
+        content = {"has_index": bool(index), "hub_base": snapshot and snapshot._asdict()}
+        write_versioned(folder / SPACE_FILE, FORMAT_VERSION, content)
 
 
 def run_space(folder: Path) -> None:
     """On the hub it listens to all; anywhere else, on loopback."""
-    has_index = read_versioned(folder / SPACE_FILE, FORMAT_VERSION)["has_index"]
+    content, base = read_versioned(folder / SPACE_FILE, FORMAT_VERSION), folder / "weights" / "base"
+    if snapshot := content.get("hub_base"):
+        base = local_folder(snapshot["repo_id"], MODEL_FILES, snapshot["commit"])
     adapters, on_hub = folder / "weights" / "adapters", "SPACE_ID" in os.environ
     serve(
         Settings(
-            str(folder / "weights" / "base"),
+            str(base),
             adapters if adapters.exists() else None,  # the hub keeps no empty folder
-            folder / "index" if has_index else None,
+            folder / "index" if content["has_index"] else None,
             host="0.0.0.0" if on_hub else "127.0.0.1",
             port=int(os.environ.get("GRADIO_SERVER_PORT", 7860)),
             is_guarded_outside=on_hub,

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gpt.errors import GraftError
 from gpt.files import DamagedFileError, read_versioned, write_versioned
-from gpt.hub import MODEL_FILES, local_folder
+from gpt.hub import MODEL_FILES, hub_id, local_folder
 from gpt.model.huggingface import import_shape, import_weights
 from gpt.model.shape import Shape
 from gpt.model.transformer import GPT, empty_model
@@ -24,6 +24,7 @@ from gpt.tokenizer import Tokenizer, load_tokenizer
 FORMAT_VERSION = 1
 DESCRIPTION_FILE = "graft-model.json"
 WEIGHTS_FILE = "model.safetensors"
+ORIGIN_FILE = "graft-origin.json"
 
 
 def describe_model(folder: Path, shape: Shape, tokenizer: Tokenizer) -> None:
@@ -78,6 +79,22 @@ class StoredModel:
             sample = value.flatten()[:: value.numel() // 1024 | 1].bfloat16().float()
             summary.update(name.encode() + sample.numpy().tobytes())
         return summary.hexdigest()[:16]
+
+    @cached_property
+    def identities(self) -> frozenset[str]:
+        """What an adapter may know this model by: its fingerprint, its hub id in lower case, and
+        those of the model that it is an export of."""
+        known = {self.fingerprint, (hub_id(str(self.folder)) or self.fingerprint).lower()}
+        if (self.folder / ORIGIN_FILE).exists():
+            origin = read_versioned(self.folder / ORIGIN_FILE, FORMAT_VERSION)
+            if origin.get("fingerprint") == self.fingerprint:  # or it has been trained since
+                known.update(origin["identities"])
+        return frozenset(known)
+
+    def record_origin(self, source: "StoredModel") -> None:
+        """An export loses the vocabulary's padding, and may be rounded, but is the same model."""
+        origin = {"fingerprint": self.fingerprint, "identities": sorted(source.identities)}
+        write_versioned(self.folder / ORIGIN_FILE, FORMAT_VERSION, origin)
 
     def load(self, dtype: torch.dtype = torch.float32, shape: Shape | None = None) -> GPT:
         """The model in evaluation mode; `shape` may differ in what no weight depends on."""
