@@ -88,7 +88,7 @@ def _upload(folder: Path, ours: list[str], repo_id: str, kind: str, public: bool
         made = hub.create_repo(
             repo_id, repo_type=kind, private=not public, exist_ok=True, space_sdk=sdk
         )
-        existing = hub.repo_info(made.repo_id, repo_type=kind)
+        existing = (hub.space_info if kind == "space" else hub.model_info)(made.repo_id)
         if (is_private := existing.private) == public:
             raise GraftError(
                 f"{made.repo_id} exists and is private: make it public on the hub first"
