@@ -15,6 +15,7 @@ import torch
 
 from benchmarks.common import data, options, report, step_seconds
 from benchmarks.peers import plain_gpt
+from benchmarks.peers.attention import fastest_attention
 from benchmarks.untuned import OTHER_TEXT, SHORT_DOCUMENTS
 from gpt.config import PretrainConfig
 from gpt.data.corpus import open_corpus
@@ -61,8 +62,15 @@ def baseline(keys: Sequence[str], batch: int, steps: int | None, **recipe: Any) 
     corpus, context = open_corpus(config.data), recipe.get("context", 1024)
     feed = WindowFeed(corpus, context, batch, config.train.eval_tokens, seed=0)
     steps, micro_batch = steps or corpus.train_tokens // batch, min(64, batch // context)
-    plan = plain_gpt.Recipe(corpus.tokenizer.vocab_size, steps, micro_batch, **recipe)
-    return list(plain_gpt.train(plan, feed))
+    while True:  # the largest micro-batch that this card holds
+        plan = plain_gpt.Recipe(corpus.tokenizer.vocab_size, steps, micro_batch, **recipe)
+        try:
+            with fastest_attention(plan.width // 64, 64, context):
+                return list(plain_gpt.train(plan, feed))
+        except torch.OutOfMemoryError:
+            if not (micro_batch := micro_batch // 2):
+                raise
+        start_afresh()
 
 
 def summary(name: str, rows: Rows, target: float | None = None) -> dict[str, Any]:

@@ -216,7 +216,7 @@ def generate(
 
 @app.command("index")
 def make_index(
-    sources: Annotated[list[str], Argument(help="Text, Markdown, PDF or JSON Lines, or folders.")],
+    sources: Annotated[list[str], Argument(help="Documents, tables, JSON or folders.")],
     out: Annotated[Path, Option(help="The folder for the index.")],
     column: Annotated[str | None, Option(help="The column that holds the text.")] = None,
     hybrid: Annotated[bool, Option("--hybrid", help="Rank by meaning too.")] = False,

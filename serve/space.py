@@ -24,6 +24,7 @@ from serve.shelf import SAMPLES_FILE
 
 FORMAT_VERSION = 1
 NOT_FOR_SERVING = {"datasets", "deepspeed", "gguf", "matplotlib", "peft", "rouge-score", "wandb"}
+NOT_FOR_SERVING |= {"inscriptis", "lxml", "mammoth", "openpyxl"}
 APP = """from pathlib import Path
 
 from serve.space import run_space

@@ -30,6 +30,18 @@ SFT_RECIPE = str(ROOT / "tests" / "tiny-sft.yaml")
 ASCII = CharTokenizer.fit([])
 
 
+class UncapturedGraphs:
+    """Lets a CPU decode in a graph's rounded sizes, and compile for them as a GPU does."""
+
+    def __init__(self, *_):
+        pass
+
+    clear = __init__
+
+    def __call__(self, run, inputs, key):
+        return run(*inputs)
+
+
 def real_data(name):
     path = Path(os.environ.get("GRAFT_DATA", "/nonexistent"), name)
     if not path.exists():

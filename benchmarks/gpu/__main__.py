@@ -7,6 +7,7 @@ named at the end, to be run by name. Random data stands in for any that is not g
 import argparse
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -15,7 +16,7 @@ import time
 from pathlib import Path
 
 PARTS = {
-    "checks": ("training", "packing", "decoding", "several_cards"),
+    "checks": ("training", "packing", "adapters", "decoding", "several_cards"),
     "figures": ("speed", "capped", "serving", "fine_tuning", "characters", "time_to_loss"),
 }
 NAMES = [name for names in PARTS.values() for name in names]
@@ -62,6 +63,9 @@ def run_all(given: argparse.Namespace, folder: str) -> dict[str, list[str]]:
             if part.wait(left):
                 unfinished["failed"].append(name)
                 print(log.read_text()[-3000:], flush=True)
+            elif fell_back := re.findall(".*; running without it.*", log.read_text()):
+                unfinished["failed"].append(name)
+                print(*fell_back, sep="\n", flush=True)
         except subprocess.TimeoutExpired:
             unfinished["out of time"].append(name)
         finally:

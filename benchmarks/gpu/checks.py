@@ -1,5 +1,6 @@
 """Correctness on the device: each way of training and decoding against its plainest form."""
 
+import json
 import shlex
 import shutil
 import sys
@@ -10,15 +11,19 @@ import numpy as np
 import torch
 
 from adapters.assistant import Assistant
+from adapters.config import SftConfig
+from adapters.sft import fine_tune
 from benchmarks.common import random_adapters, timed
 from benchmarks.gpu.bench import Bench
-from benchmarks.pretraining import ours, summary
+from benchmarks.pretraining import ours, start_afresh, summary
 from gpt.data.batches import Row, collate
 from gpt.generate.request import Request
 from gpt.generate.sampling import Sampling
 from gpt.hardware import default_device, pick_dtype
 from gpt.model.store import open_model
 from gpt.run_folder import RESULT, checkpoint_folder, read_metrics
+from launch.recipes import load_config
+from launch.toy_data import toy_records
 
 Results = Iterator[dict[str, Any]]
 TINY = shlex.split(
@@ -48,8 +53,10 @@ def training(bench: Bench) -> Results:
     ways = {f"stage {stage}": ([f"zero.stage={stage}"], 1e-3) for stage in (1, 2, 3)}
     ways["offloaded optimizer"] = ["zero.stage=2", *OFFLOAD], 1e-3
     ways["offloaded weights"] = ["zero.stage=3", *OFFLOAD, "zero.offload_parameters=true"], 1e-3
+    ways["compiled"] = ["train.compile=true"], 1e-3
     if bench.on_gpu:
         ways["bf16"] = ["train.precision=bfloat16"], 0.05
+        ways["compiled, bf16"] = ["train.precision=bfloat16", "train.compile=true"], 0.05
         # It skips steps while it finds its scale, so its curve is its own.
         rows = ours(
             "h100-124m", folder / "fp16", *keys, "train.precision=float16", "train.max_steps=30"
@@ -81,6 +88,25 @@ def packing(bench: Bench) -> Results:
             )
         gap = float((found[0] - found[1]).norm() / found[1].norm())
         yield verdict(f"packed gradients, {dtype}", gap, 1e-3 if dtype == torch.float32 else 0.1)
+
+
+def adapters(bench: Bench) -> Results:
+    """Variable-length attention, CUDA graphs and compiling, against plain packing in fp32."""
+    path = bench.folder / "questions.json"
+    path.write_text(json.dumps(toy_records("qa", 300)))
+    keys = [f"data.path={path}", f"model.base={bench.random_base()}", "train.max_steps=8"]
+    keys += ["train.log_every=1", "train.sample_tokens=0", "train.batch_tokens=1024"]
+
+    def run(*changes: str) -> Any:
+        start_afresh()
+        where = bench.folder / f"adapter {changes}"
+        fine_tune(load_config(SftConfig, "lora-qa", [*keys, f"run.dir={where}", *changes]))
+        return read_metrics(where)
+
+    plain = run("train.precision=float32", "train.compile=false")
+    ways = {"variable-length": "false", "CUDA graphs": "auto", "compiled": "true"}
+    for name, setting in ways.items() if bench.on_gpu else [("default", "auto")]:
+        yield verdict(f"LoRA, {name}", curve_gap(plain, run(f"train.compile={setting}")), 0.1)
 
 
 def decoding(bench: Bench) -> Results:

@@ -1,8 +1,7 @@
 """The speeds and sizes that Graft is held to on a GPU."""
 
 import json
-import time
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from benchmarks import pretraining
 from benchmarks.common import native_dtype, random_adapters
 from benchmarks.gpu.bench import Bench
 from benchmarks.gpu.checks import Results
+from benchmarks.peers.attention import least_seconds, seconds
 from gpt.generate.request import Request
 from gpt.generate.sampling import Sampling
 from gpt.hardware import GIB, default_device
@@ -64,19 +64,9 @@ def capped(bench: Bench) -> Results:
             f"train.batch_tokens={3 * plan.micro_batch * context}",
             f"train.eval_tokens={micro_tokens}",
         ]
-        peak = pretraining.ours(recipe, bench.folder / recipe, *keys, "train.compile=false")[-1][
-            "memory_gib"
-        ]
+        peak = pretraining.ours(recipe, bench.folder / recipe, *keys)[-1]["memory_gib"]
         peak = torch.cuda.max_memory_allocated() / GIB if bench.on_gpu else peak
         yield {"run": f"{recipe}, capped", "peak GiB": peak, "planned GiB": plan.peak_bytes / GIB}
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter() - started
 
 
 def _peer_with_adapters(bench: Bench, count: int) -> tuple[Any, list[str]]:
@@ -137,8 +127,7 @@ def fine_tuning(bench: Bench) -> Results:
             fine_tuning_job(open_tuning(config)).feed,
         )
         steps = [sorted(feed.rows(step), key=lambda row: row.length) for step in range(12)]
-        peer_step(steps[0])
-        theirs = sum(_seconds(lambda rows=rows: peer_step(rows)) for rows in steps[1:])
+        theirs = least_seconds(lambda steps=steps: [peer_step(rows) for rows in steps[1:]])
         yield {"run": row["run"], "tokens/s": row["tokens/s"], "speed-up": theirs / row["seconds"]}
 
 
@@ -151,23 +140,18 @@ def serving(bench: Bench) -> Results:
     adapters = {n: assistant.load_voice(bench.folder / "adapters-16" / n).adapter for n in names}
     assistant.engine.slots = 64
     assistant.engine.cache.reserve(64, 256)
-    compiling = _seconds(assistant.engine.decode.compile)
+    compiling = seconds(assistant.engine.decode.compile)
     for streams in (1, 64):
-        asked, seconds = (names * 4)[:streams], []
-        for _ in range(2):  # the first records graphs and warms the peer's kernels
-            ids = torch.randint(200, (streams, 24))
+        asked, ids = (names * 4)[:streams], torch.randint(200, (streams, 24))
+        inputs = {"max_new_tokens": tokens, "min_new_tokens": tokens}
+        for warm_up in (ids.flip(1), ids):  # other prompts, or their prefixes would be reused
             requests = [
                 Request(prompt, Sampling(tokens, 0), adapters[name], run_to_length=True)
-                for prompt, name in zip(ids.tolist(), asked, strict=True)
+                for prompt, name in zip(warm_up.tolist(), asked, strict=True)
             ]
-            inputs = {
-                "input_ids": ids.to(peer.device),
-                "max_new_tokens": tokens,
-                "min_new_tokens": tokens,
-            }
-            seconds = [
-                _seconds(lambda: assistant.engine.complete(requests)),  # noqa: B023
-                _seconds(lambda: generate(peer, asked, **inputs)),  # noqa: B023
-            ]
-        speed = {"tokens/s": streams * tokens / seconds[0], "speed-up": seconds[1] / seconds[0]}
+            ours = seconds(partial(assistant.engine.complete, requests))
+        theirs = least_seconds(
+            partial(generate, peer, asked, input_ids=ids.to(peer.device), **inputs)
+        )
+        speed = {"tokens/s": streams * tokens / ours, "speed-up": theirs / ours}
         yield {"run": f"serving, {streams} streams", **speed, "compiling, s": compiling}

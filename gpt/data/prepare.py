@@ -106,14 +106,23 @@ def prepare(job: Preparation, folder: Path, *, wait: bool = False) -> None:
             return
         # All are opened now: a wrong name should not come to light after hours.
         mix = [job.parts_of(sources) for sources, _ in job.mix()]
+        before = set(folder.iterdir())
         manifest = manifest or _start(job, recipe, folder)
-        if not (folder / DESCRIPTION_FILE).exists():
-            _save_tokenizer(job.tokenizer or _fit_characters(job, mix), folder)
-        tokenizer = job.tokenizer or load_tokenizer(folder)
-        column = TextColumn(job.column)
-        for index, parts in enumerate(mix):
-            if not manifest.sources[index].complete:
-                _tokenize(job, parts, column, tokenizer, _ShardWriter(folder, manifest, index))
+        try:
+            if not (folder / DESCRIPTION_FILE).exists():
+                _save_tokenizer(job.tokenizer or _fit_characters(job, mix), folder)
+            tokenizer = job.tokenizer or load_tokenizer(folder)
+            column = TextColumn(job.column)
+            for index, parts in enumerate(mix):
+                if not manifest.sources[index].complete:
+                    _tokenize(job, parts, column, tokenizer, _ShardWriter(folder, manifest, index))
+        except GraftError:
+            if not any(entry.tokens for entry in manifest.sources):  # nothing to resume from
+                ours = (MANIFEST_FILE, DEFINITION_FILE, DESCRIPTION_FILE)
+                for path in set(folder.iterdir()) - before:
+                    if path.name in ours or SHARD_NAME.fullmatch(path.name):
+                        path.unlink()
+            raise
 
 
 def _earlier_manifest(job: Preparation, recipe: str, folder: Path) -> Manifest | None:

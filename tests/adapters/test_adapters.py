@@ -27,6 +27,7 @@ from launch.scoring import Exam
 from tests.helpers import (
     ASCII,
     SFT_RECIPE,
+    UncapturedGraphs,
     greedy_without_cache,
     random_model,
     run_sft,
@@ -81,7 +82,7 @@ def test_rows_with_other_adapters_and_ranks_share_passes_and_answer_as_peft_does
     references = {name: in_peft(base, adapters / name) for name in VARIANTS}
     references[None] = open_model(base).load()
     assistant.engine.slots = 4
-    monkeypatch.setattr(decoding, "capture", lambda run, pool: run)
+    monkeypatch.setattr(decoding, "CudaGraphs", UncapturedGraphs)
     assistant.engine.decode.graphed = "graphs" in mode
     if "compiled" in mode:
         assistant.engine.decode.compile()

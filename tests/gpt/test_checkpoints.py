@@ -299,5 +299,5 @@ def test_the_best_checkpoint_is_kept_and_is_the_result_and_patience_stops(
 
 def test_running_out_of_memory_names_the_keys_to_change(tmp_path, monkeypatch, corpus):
     monkeypatch.setattr(Batch, "loss", lambda *_: torch.empty(2**60))
-    with pytest.raises(GraftError, match=r"out of memory: try a lower train\.micro_batch"):
+    with pytest.raises(GraftError, match=r"out of memory: try train\.micro_batch=3, or train\.act"):
         run_pretrain(tmp_path, corpus)

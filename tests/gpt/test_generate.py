@@ -9,12 +9,13 @@ from hypothesis import strategies as st
 
 from gpt.errors import GraftError
 from gpt.generate import decoding, prefixes, weights
+from gpt.generate.cache import cache_bytes
 from gpt.generate.engine import CHUNK_TOKENS, Engine
 from gpt.generate.request import Request
 from gpt.generate.sampling import Sampler, Sampling, choose
 from gpt.generate.text import before_stop
 from gpt.generate.weights import Int8Linear, PackedInt8Linear, PackedLinear
-from tests.helpers import ASCII, greedy_without_cache, random_model
+from tests.helpers import ASCII, UncapturedGraphs, greedy_without_cache, random_model
 
 
 @pytest.mark.parametrize("graphed", [False, True])
@@ -23,9 +24,7 @@ from tests.helpers import ASCII, greedy_without_cache, random_model
 )
 def test_sequences_that_come_and_go_get_the_tokens_they_would_alone(monkeypatch, switches, graphed):
     monkeypatch.setitem(CHUNK_TOKENS, "cpu", 5)
-    monkeypatch.setattr(
-        decoding, "capture", lambda run, pool: run
-    )  # a graph's fixed inputs, on CPU
+    monkeypatch.setattr(decoding, "CudaGraphs", UncapturedGraphs)
     model, opening = random_model(tied_head=False, **switches), list(range(25))
     sizes = [(1, 9), (60, 12), (7, 2), (30, 1), (12, 20), (3, 5), (0, 4), (0, 6), (44, 30)]
     requests = [
@@ -219,3 +218,18 @@ def test_a_weight_past_the_range_of_fp16_is_not_rounded():
     linear, x = torch.nn.Linear(64, 8, bias=False), torch.randn(1, 64)
     linear.weight[0, 0] = 1e6
     torch.testing.assert_close(PackedLinear(linear, may_round=True)(x), linear(x))
+
+
+def test_requests_wait_for_room_in_the_cache_and_still_get_their_tokens():
+    model, chance = random_model(), random.Random(0)
+    engine = Engine(model, ASCII, cache_budget=cache_bytes(model.shape, model.dtype, 4, 64))
+    lengths = [5] * 9 + [100, 90] + [5] * 3
+    prompts = [chance.choices(range(90), k=length) for length in lengths]
+    answers = [engine.submit(Request(prompt, Sampling(6, 0))) for prompt in prompts]
+    most = 0
+    while engine.busy:
+        engine.step()
+        most = max(most, len(engine.running))
+        assert engine.cache.bytes_for(1, 1) <= engine.cache_budget
+    assert most == 4
+    assert [a.tokens for a in answers] == [greedy_without_cache(model, p, 6) for p in prompts]

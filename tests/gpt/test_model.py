@@ -1,4 +1,8 @@
 import math
+import re
+import shutil
+from functools import partial
+from types import MethodType
 
 import numpy as np
 import pytest
@@ -7,16 +11,22 @@ import torch.nn.functional as F
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor.utils import run_and_get_code
 
-from gpt.data.batches import Row, collate, deal
+from adapters.config import LoraConfig
+from adapters.lora import add_lora
+from gpt.data.batches import Padding, Row, collate, deal, most_uneven_rows
 from gpt.errors import GraftError
+from gpt.fast_paths import matches_plain
 from gpt.model import loss
 from gpt.model.attention import as_bias, fused_attention
 from gpt.model.positions import sinusoids
 from gpt.model.shape import PRESETS, Shape
 from gpt.model.store import open_model
-from gpt.model.transformer import GPT, count_parameters, empty_model
+from gpt.model.transformer import GPT, Block, count_parameters, empty_model
 from tests.helpers import random_model, save_model
+from tests.simulated_card import kernels  # noqa: F401  (a CPU has no variable-length attention)
 
 SWITCHES = [
     {},
@@ -167,3 +177,59 @@ def test_a_new_model_starts_as_the_identity_with_a_uniform_guess():
     tokens = torch.randint(100, (2, 9))
     assert model(tokens, tokens).item() / 18 == pytest.approx(math.log(128))
     assert not model.model.layers[1].mlp.down_proj.weight.any()
+
+
+def loss_and_gradients(model, batch):
+    total = batch.loss(model, model.device)
+    return total.detach(), *torch.autograd.grad(total, list(model.parameters()))
+
+
+@given(
+    texts=st.lists(st.lists(st.integers(0, 1), min_size=2, max_size=40), min_size=1, max_size=20)
+)
+def test_padding_and_variable_length_attention_change_no_loss_or_gradient(texts):
+    model = random_model(layers=1, kv_heads=2, tied_head=False).half()
+    rows = [Row(np.array(text, np.uint32), np.arange(len(text)) % 3 == 1) for text in texts]
+    padded, plain = collate(rows, Padding(512, 40)), collate(rows)
+    assert padded.tokens.numel() % 64 == 0
+    assert padded.tokens.numel() < plain.tokens.numel() + 64  # what is shared is still there once
+    fast, slow = (partial(loss_and_gradients, model, batch) for batch in (padded, plain))
+    assert matches_plain("padding", fast, slow, torch.float16, model.device)
+
+
+@given(
+    lengths=st.lists(st.integers(1, 30), min_size=1, max_size=25),
+    hands=st.integers(1, 6),
+    spare=st.integers(0, 9),
+)
+def test_no_hand_is_fuller_than_the_plan_expects(lengths, hands, spare):
+    rows = [Row(np.zeros(length + 1, np.uint32)) for length in lengths]
+    count, length = most_uneven_rows(sum(lengths) + spare, hands, max(lengths))
+    fullest = max(sum(row.length for row in hand) for hand in deal(rows, hands))
+    assert fullest <= -(-count // hands) * (length + 1)  # lengths are whole, and rounded down
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_the_compiled_loss_keeps_no_fp32_copy_of_the_logits():
+    logits, targets = torch.randn(30, 500).bfloat16(), torch.randint(500, (30, 1))
+    found, (code,) = run_and_get_code(torch.compile(loss.fusable_cross_entropy), logits, targets)
+    torch.testing.assert_close(found, loss.cross_entropy(logits, targets))
+    assert re.findall(r"empty_strided_cpu\(\(30, 500\).*torch\.(\w+)", code) == ["bfloat16"]
+
+
+def test_an_adapters_block_traces_whole_and_once_for_all_padded_sizes():
+    model = random_model(kv_heads=2)
+    add_lora(model, LoraConfig(rank=2), "base")
+    model.bfloat16().model.embed_tokens.register_forward_hook(lambda _, __, x: x.requires_grad_())
+    counter = CompileCounterWithBackend("aot_eager")
+    torch.compiler.reset()
+    forward = torch.compile(Block.forward, backend=counter, dynamic=True, fullgraph=True)
+    for block in model.model.layers:
+        block.forward = MethodType(forward, block)
+    for shared in (0, 50):
+        for count in (3, 9, 20, 40):
+            ids = [np.array([1] * shared + [n + 2] * 30, np.uint32) for n in range(count)]
+            batch = collate([Row(row, row > 1) for row in ids], Padding(1024, 80))
+            batch.loss(model, model.device).backward()
+    assert counter.frame_count == 2  # with and without shared passages
+    torch.compiler.reset()

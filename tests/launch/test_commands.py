@@ -6,7 +6,9 @@ import pytest
 import torch
 import transformers
 
+from gpt import hardware
 from gpt.config import PretrainConfig
+from gpt.train.world import join_world
 from launch.recipes import load_config
 from tests.helpers import PRETRAIN_RECIPE, curve, execute, real_data
 
@@ -161,3 +163,20 @@ launch.cli.app(["generate", "{base}", "a", "--max-new-tokens=2"], standalone_mod
 assert not {{"deepspeed", "gradio", "datasets", "transformers"}} & set(sys.modules)
 """
     assert "pretrain" in execute(sys.executable, "-c", code).stdout
+
+
+@pytest.mark.parametrize(("built_for", "cause"), [("13.0", "driver"), (None, "without CUDA")])
+def test_a_card_that_torch_cannot_use_is_an_error_unless_it_is_hidden(
+    graft, monkeypatch, tmp_path, base, built_for, cause
+):
+    (tmp_path / "nvidia0").touch()
+    monkeypatch.setattr(hardware, "DRIVER_CARDS", tmp_path)
+    monkeypatch.setattr(torch.version, "cuda", built_for)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr("gpt.train.run.join_world", join_world.__wrapped__)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    code, _, errors = graft("pretrain", "--config=3080ti-164m", f"run.dir={tmp_path}/run")
+    assert (code, errors.count("\n")) == (1, 1)
+    assert cause in errors
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+    assert graft("generate", base, "a", "--max-new-tokens=1")[0] == 0

@@ -18,6 +18,7 @@ from tests.helpers import (
     ROOT,
     curve,
     deepspeed,
+    execute,
     last_tensors,
     run_pretrain,
     torchrun,
@@ -128,3 +129,22 @@ def test_a_signal_to_the_launcher_saves_the_last_step(tmp_path, corpus, launcher
         lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in family)
     )
     assert checkpoint_steps(run) == [read_metrics(run)[-1]["step"]]
+
+
+@pytest.mark.parametrize(
+    ("launcher", "peer"), [(torchrun, "waits in gloo"), (deepspeed, "hears nothing")]
+)
+def test_a_rank_that_raises_ends_the_job_and_the_same_command_resumes(
+    tmp_path, corpus, launcher, peer
+):
+    run, keys = tmp_path / "run", [corpus, "train.checkpoint_every=2", "zero.stage=3"]
+    arguments = ["tests/failing_rank.py", "--config", PRETRAIN_RECIPE, f"run.dir={run}", *keys]
+    fault = os.environ | {"FAULT": peer, "FAULT_TIME": str(tmp_path / "when")}
+    failed = execute(*launcher(), *arguments, check=False, env=fault)
+    assert time.time() - (tmp_path / "when").stat().st_mtime < 30
+    assert failed.returncode != 0
+    assert "ZeroDivisionError" in failed.stderr
+    assert checkpoint_steps(run)[-1] == 4
+    assert "resuming from step 4" in execute(*launcher(), *arguments).stdout
+    unbroken = run_pretrain(tmp_path / "unbroken", *keys)
+    assert curve(run) == pytest.approx(curve(unbroken), abs=1e-4)

@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 
 from benchmarks.memory import planned_and_measured
-from gpt.hardware import CARDS, GIB, find_card
+from gpt.hardware import CARDS, GIB, Card, choose_card, find_card
 from gpt.model.shape import PRESETS, Shape
 from gpt.model.store import describe_model
-from launch.planning import plan_recipe
+from gpt.train.plan import Hardware, make_plan
+from launch.planning import plan_recipe, size_recipe
 from launch.recipes import read_recipe, shipped_recipes
 from launch.toy_data import toy_records
 from tests.helpers import ASCII, PRETRAIN_RECIPE, curve, write_jsonl
@@ -30,12 +31,65 @@ def test_the_3080_ti_fine_tuning_recipes_fit(tmp_path, size, method):
     assert plan.peak_bytes <= 11 * GIB
 
 
+@pytest.mark.parametrize(
+    ("recipe", "card"),
+    [
+        ("3080ti-500m", "6gb"),
+        ("3080ti-500m-full", "4"),
+        ("3080ti-500m-lora", "2.5 GiB"),
+        ("h100-124m zero.stage=0 train.micro_batch=32", "3gb"),
+    ],
+)
+def test_the_advice_can_be_followed_on_a_card_of_any_size(recipe, card):
+    recipe, *keys = recipe.split()
+    plan = plan_recipe(recipe, keys, card, 1)
+    assert (plan.fits, plan.available_bytes) == (False, (float(card.rstrip("gbGiB")) - 1) * GIB)
+    followed = plan_recipe(
+        recipe, keys + plan.advice.removeprefix("it fits with ").split(), card, 1
+    )
+    assert followed.fits
+    assert followed.peak_bytes <= followed.available_bytes
+
+
+def test_a_model_too_large_for_any_key_and_an_unknown_card_are_told_so(graft):
+    assert "smaller model" in plan_recipe("zero3-offload", [], "2gb", 1).advice
+    assert "such as 20gb" in graft("plan", "--config=h100-124m", "--card=voodoo")[2]
+    assert choose_card("a100-80gb") == CARDS["a100"]
+    assert choose_card("4090-48gb") == Card(48, CARDS["4090"].peak_tflops)
+
+
+def test_offload_is_planned_in_the_hosts_memory():
+    plan = plan_recipe("zero3-offload", [], "h100", 1)
+    assert 24 < plan.host_bytes / plan.parameters < 32
+    assert "host memory" in plan.report()
+    workload, steps = size_recipe("zero3-offload", [])
+    small_host = Hardware("h100", CARDS["h100"], 1, 16 * GIB)
+    assert "the host needs more memory" in make_plan(workload, steps, small_host).advice
+
+
+def test_fine_tuning_is_planned_before_its_base_is_trained(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert plan_recipe("3080ti-500m-full", [], "3080ti", 1).parameters == pytest.approx(5e8, 0.01)
+    (tmp_path / "begun").mkdir()
+    (tmp_path / "begun" / "config.yaml").write_text("model: {preset: 164m}")
+    plan = plan_recipe("sft-full", ["model.base=begun"], "3080ti", 1)
+    assert plan.parameters == pytest.approx(164e6, 0.01)
+
+
+def test_a_recipes_command_follows_from_its_keys_or_is_asked_for(graft, tmp_path, base):
+    (recipe := tmp_path / "a.yaml").write_text(f"model: {{base: {base}}}\ndata: {{path: a.csv}}")
+    assert plan_recipe(str(recipe), ["data.max_length=64"], "t4", 1).command == "sft"
+    assert plan_recipe(str(recipe), ["data.val_fraction=0.1"], "t4", 1).command == "pretrain"
+    assert "--for sft" in graft("plan", "--config", recipe)[2]
+    assert "graft sft" in graft("plan", "--config", recipe, "--for=sft")[1]
+
+
 def test_auto_takes_the_largest_micro_batch_that_fits(graft):
     chosen = plan_recipe("3080ti-164m", [], "3090", 1)
     larger = plan_recipe("3080ti-164m", [f"train.micro_batch={chosen.micro_batch + 2}"], "3090", 1)
     assert chosen.peak_bytes <= 0.9 * chosen.available_bytes < larger.peak_bytes
     report = graft("plan", "--config=3080ti-164m", "--card=3080ti", "train.micro_batch=64")[1]
-    assert "no; try a lower train.micro_batch" in report
+    assert "no; it fits with train.micro_batch=auto" in report
     assert "not a measurement" in report
 
 

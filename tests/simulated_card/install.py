@@ -15,7 +15,7 @@ from torch.utils._device import _device_constructors
 
 from gpt import hardware
 from tests.simulated_card import graphs, kernels
-from tests.simulated_card.card import CARD, HOST, Dispatch, card, place_of, setting, thread
+from tests.simulated_card.card import CARD, HOST, Dispatch, card, place_of, put, setting, thread
 
 FACTORIES = ["empty", "empty_strided", "zeros", "ones", "full", "arange", "eye", "linspace"]
 FACTORIES += ["rand", "randn", "randint", "randperm", "scalar_tensor"]
@@ -47,6 +47,8 @@ def _to(tensor, *args, copy=False, **kwargs):
     device, dtype, non_blocking, layout = torch._C._nn._parse_to(*args, **kwargs)
     to_card = _on_card(tensor) if device is None else _is_card(device)
     moves = to_card != _on_card(tensor)
+    if moves and to_card:
+        put(tensor, HOST)  # even if it was unplaced
     with setting("wanted", (CARD if to_card else HOST) if moves else None):
         where, layout = "cpu" if to_card else device, layout or torch.preserve_format
         return real.to(tensor, where, dtype, non_blocking, copy or moves, memory_format=layout)
