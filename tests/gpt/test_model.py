@@ -185,7 +185,7 @@ def loss_and_gradients(model, batch):
 
 
 @given(
-    texts=st.lists(st.lists(st.integers(0, 1), min_size=2, max_size=40), min_size=1, max_size=20)
+    texts=st.lists(st.lists(st.integers(0, 1), min_size=2, max_size=40), min_size=1)
 )
 def test_padding_and_variable_length_attention_change_no_loss_or_gradient(texts):
     model = random_model(layers=1, kv_heads=2, tied_head=False).half()

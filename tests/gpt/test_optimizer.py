@@ -144,7 +144,7 @@ def test_compiling_changes_no_loss(tmp_path, caplog, corpus):
     compiled = curve(run_pretrain(tmp_path / "compiled", *keys, "train.compile=true"))
     assert compiled == pytest.approx(curve(run_pretrain(tmp_path / "eager", *keys)), abs=1e-4)
     assert "running without it" not in caplog.text
-    # One for all blocks, one for the loss and two for Muon: the trials compile nothing of their own.
+    # One for all blocks, one for the loss, two for Muon, and none for their trials alone.
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 4
 
 
