@@ -1,14 +1,14 @@
 """LAMBADA and multiple choice, scored as lm-evaluation-harness scores them."""
 
-import json
 import re
 from collections.abc import Collection, Iterator
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpt.data.batches import Row
+from gpt.data.numbers import JSON_DECODER
 from gpt.data.records import Record, read_records
 from gpt.data.sources import RECORD_FORMATS, find_parts
 from gpt.errors import GraftError
@@ -61,6 +61,34 @@ def _without_wikihow_marks(text: str) -> str:
     return re.sub(r"\[.*?\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
 
 
+def _labels_and_texts(choices: Any) -> tuple[list[str], list[str]]:
+    """Of a list, an object from label to text, or ARC's `label` and `text` as lists or in one."""
+    if isinstance(choices, str):
+        choices = JSON_DECODER.decode(choices)
+    if isinstance(choices, dict) and "text" in choices:
+        labels, texts = choices.get("label", []), choices["text"]
+    elif isinstance(choices, dict):
+        # Parquet gives every row the keys of the row with the most.
+        labels = [label for label, text in choices.items() if text is not None]
+        texts = [choices[label] for label in labels]
+    elif all(isinstance(choice, dict) for choice in choices):
+        labels, texts = [c["label"] for c in choices if "label" in c], [c["text"] for c in choices]
+    else:
+        labels, texts = [], choices
+    if not isinstance(texts, list) or any(isinstance(text, list | dict | None) for text in texts):
+        raise ValueError("the choices are not texts")
+    return list(map(str, labels)), list(map(str, texts))
+
+
+def _gold(gold: Any, labels: list[str]) -> int:
+    """A label, or a position counted from 0."""
+    if str(gold) not in labels:
+        return int(gold)
+    if not isinstance(gold, str) and labels.index(str(gold)) != gold:
+        raise ValueError(f"gold {gold} could be a position or a label: write a label as text")
+    return labels.index(str(gold))
+
+
 def _question(record: Record) -> Question:
     fields = record.fields
     try:
@@ -75,9 +103,8 @@ def _question(record: Record) -> Question:
             )
             question = Question(query, choices, int(fields["label"]))
         else:
-            listed = fields["choices"]
-            choices = json.loads(listed) if isinstance(listed, str) else listed
-            question = Question(str(fields["query"]), list(map(str, choices)), int(fields["gold"]))
+            labels, choices = _labels_and_texts(fields["choices"])
+            question = Question(str(fields["query"]), choices, _gold(fields["gold"], labels))
     except (KeyError, TypeError, ValueError) as error:
         raise GraftError(f"{record.place}: expected query, choices and gold ({error!r})") from None
     if not 0 <= question.gold < len(question.choices):

@@ -85,6 +85,31 @@ def test_hellaswag_as_the_hub_has_it_scores_like_its_prepared_form(tmp_path):
         assert first == second
 
 
+TEXTS = ["a long way round", "no", "over the hill"]
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [
+        dict(zip("ABC", TEXTS, strict=True)),
+        {"text": TEXTS, "label": list("ABC")},
+        json.dumps({"label": list("ABC"), "text": TEXTS}),
+        [{"label": label, "text": text} for label, text in zip("ABC", TEXTS, strict=True)],
+    ],
+)
+def test_a_choices_object_scores_as_the_list_of_its_texts(tmp_path, choices):
+    def score(choices, gold):
+        path = write_jsonl(
+            tmp_path / "a.jsonl", [{"query": "Go", "choices": choices, "gold": gold}]
+        )
+        return multiple_choice(random_model(), ASCII, str(path), None)
+
+    for gold, label in enumerate("ABC"):
+        assert score(choices, gold) == score(choices, label) == score(TEXTS, gold)
+    with pytest.raises(GraftError, match="position or a label"):
+        score({"1": "x", "2": "y"}, 1)
+
+
 def test_a_comparison_has_the_base_and_each_adapter_beside_the_reference(graft, demo):
     runs = demo[0] / "adapters"
     command = [
