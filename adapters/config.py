@@ -21,10 +21,10 @@ class BaseConfig(Section):
 class ExamplesConfig(Section):
     path: Sources
     """Files, folders, globs, URLs or `hf:OWNER/NAME[/CONFIG][@SPLIT]`."""
-    columns: dict[str, str] = {}
-    """The column for each of the task's fields, where it has an unusual name."""
+    columns: dict[str, str | None] = {}
+    """A field's column, where it has an unusual name or several could be it; null for none."""
     limit: PositiveInt | None = None
-    """Use only the first so many usable examples, counted before the split."""
+    """At most so many usable examples, before the split: a sample of files, a stream's first."""
     split: tuple[PositiveFloat, PositiveFloat, NonNegativeFloat] = (0.85, 0.05, 0.10)
     """The shares of training, validation and test."""
     max_length: int = Field(default=1024, ge=8)

@@ -1,22 +1,24 @@
 """Fine-tuning's rows: examples, fitted, split and put in order."""
 
-import json
 import zlib
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby, pairwise
+from itertools import groupby, islice, pairwise
 
 import numpy as np
 
+from adapters.columns import with_names
 from adapters.config import ExamplesConfig
-from adapters.examples import read_examples, split_by_group
+from adapters.examples import ExampleReader, check_shares, split_by_group
 from adapters.fitting import Fitter
+from adapters.groups import groups_of, sample_groups
 from adapters.routing import Profile
 from adapters.tasks import Example, Task
 from gpt.data.batches import Row
+from gpt.data.numbers import to_json
 from gpt.data.order import draw, shuffled
-from gpt.data.records import column_name
 from gpt.data.sources import without_secrets
 from gpt.errors import GraftError
 from gpt.files import digest
@@ -40,6 +42,9 @@ class Dataset:
     blank: int
     too_long: int
     surplus_declines: int
+    undesirable: int
+    columns: str
+    """Which column became which field, and which were ignored."""
 
     @cached_property
     def train(self) -> list[Row]:
@@ -58,69 +63,82 @@ class Dataset:
 
     @property
     def summary(self) -> str:
+        rare = {
+            "unanswerable ones beyond data.decline_share": self.surplus_declines,
+            "marked as not to be learned": self.undesirable,
+        }
         return (
             f"{len(self.train):,} training, {len(self.validation):,} validation and "
             f"{self.test_count:,} test examples; {self.cut:,} cut to fit; left out: "
             f"{self.too_long:,} too long, {self.blank:,} with no prompt or no answer"
-        ) + bool(self.surplus_declines) * (
-            f", {self.surplus_declines:,} unanswerable ones beyond data.decline_share"
-        )
+        ) + "".join(f", {count:,} {reason}" for reason, count in rare.items() if count)
 
 
 def load_dataset(task: Task, config: ExamplesConfig, fitter: Fitter, seed: int) -> Dataset:
-    usable: list[tuple[Example, Row]] = []
-    cut = blank = too_long = declines = surplus = 0
-    for example in read_examples(task, config.path, config.columns):
-        if example.is_blank:
-            blank += 1
-        elif example.declines and declines > config.decline_share * len(usable):
-            surplus += 1
-        elif (fitted := fitter.row(example)) is None:
-            too_long += 1
-        else:
-            usable.append((example, fitted[0]))
-            cut += fitted[1]
-            declines += example.declines
-        if len(usable) == config.limit:
-            break
-        if len(usable) > MAX_EXAMPLES:
-            raise GraftError(f"there are over {MAX_EXAMPLES:,} examples: set data.limit")
+    reader, counts = ExampleReader(task, config.path, config.columns), Counter[str]()
+
+    def screen(examples: Iterable[Example]) -> Iterator[tuple[Example, tuple[Row, bool]]]:
+        counts.clear()
+        kept = declines = 0
+        for example in examples:
+            if example.declines and declines > config.decline_share * kept:
+                counts["surplus"] += 1
+            elif (fitted := fitter.row(example)) is None:
+                counts["too_long"] += 1
+            else:
+                kept, declines = kept + 1, declines + example.declines
+                if kept > MAX_EXAMPLES:
+                    raise GraftError(f"there are over {MAX_EXAMPLES:,} examples: set data.limit")
+                yield example, fitted
+
+    if config.limit and not reader.is_streamed:
+        usable = sample_groups(reader.usable, screen, config.limit, seed)
+    else:
+        usable = list(islice(screen(reader.usable()), config.limit))
+    columns = reader.account_for_columns()
     if len(usable) < 2:
         raise GraftError(
             f"{', '.join(map(without_secrets, config.path))} has {len(usable)} usable examples "
-            f"({blank} with no prompt or no answer, {too_long} whose question does not fit "
+            f"({reader.blank} with no prompt or no answer, {reader.undesirable} marked as not to "
+            f"be learned, {counts['too_long']} whose question does not fit "
             f"{fitter.max_length} tokens)"
         )
-    groups = [example.group for example, _ in usable]
+    groups = groups_of([example for example, _ in usable])
     *learning, test = split_by_group(range(len(usable)), groups, config.split, seed)
+    check_shares([*map(len, learning), len(test)], groups, config.split)
 
-    def arranged(indices: list[int]) -> list[tuple[Example, Row]]:
+    def arranged(indices: list[int]) -> list[tuple[Example, Row, str]]:
         """Within one split, so that nothing of it gets into the examples of another."""
-        nonlocal too_long
         examples = [usable[index][0] for index in sorted(indices)]
         if (made := task.arrange(examples)) is examples:  # and so need no second fitting
-            return [usable[index] for index in indices]
+            return [(usable[index][0], usable[index][1][0], groups[index]) for index in indices]
         refitted = [(example, fitter.row(example)) for example in made]
-        too_long += sum(fitted is None for _, fitted in refitted)
-        return [(example, fitted[0]) for example, fitted in refitted if fitted]
+        counts["too_long"] += sum(fitted is None for _, fitted in refitted)
+        return [(example, fitted[0], example.group) for example, fitted in refitted if fitted]
 
     train, validation = map(arranged, learning)
-    records = "".join(_as_line(usable[index][0], task, config.columns) for index in test)
-    profile = Profile.of(task, (example for example, _ in train))
-    held_out, counts = [row for _, row in validation], (cut, blank, too_long, surplus)
-    return Dataset(_bunches(train), held_out, records, len(test), profile, *counts)
+    return Dataset(
+        bunches=_bunches(train),
+        validation=[row for _, row, _ in validation],
+        test_records="".join(_as_line(usable[index][0]) for index in test),
+        test_count=len(test),
+        profile=Profile.of(task, (example for example, _, _ in train)),
+        cut=sum(was_cut for _, (_, was_cut) in usable),
+        blank=reader.blank,
+        too_long=counts["too_long"],
+        surplus_declines=counts["surplus"],
+        undesirable=reader.undesirable,
+        columns=columns,
+    )
 
 
-def _as_line(example: Example, task: Task, chosen: Mapping[str, str]) -> str:
-    """Columns that the user had to name get their usual names, which `graft eval` looks for."""
-    usual = {column_name(column): task.columns[field][0] for field, column in chosen.items()}
-    record = {name: value for name, value in example.record.items() if name not in usual}
-    record |= {usual[name]: value for name, value in example.record.items() if name in usual}
-    return json.dumps(record, default=str) + "\n"
+def _as_line(example: Example) -> str:
+    """With its columns so named that `graft eval` reads what training would have."""
+    return to_json(with_names(example.record, example.renamed or {})) + "\n"
 
 
-def _bunches(examples: list[tuple[Example, Row]]) -> list[list[Row]]:
-    groups = ([row for _, row in group] for _, group in groupby(examples, lambda e: e[0].group))
+def _bunches(examples: list[tuple[Example, Row, str]]) -> list[list[Row]]:
+    groups = ([row for _, row, _ in group] for _, group in groupby(examples, lambda e: e[2]))
     return [rows[i : i + MAX_BUNCH] for rows in groups for i in range(0, len(rows), MAX_BUNCH)]
 
 

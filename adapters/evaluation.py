@@ -10,6 +10,7 @@ from adapters.fitting import Fitter
 from adapters.manifest import template_of
 from adapters.retrieval.passages import Search
 from adapters.tasks import Example, Message, Task
+from adapters.template import trim
 from gpt.errors import GraftError
 from gpt.evaluation.likelihood import mean_loss, mean_with_error
 from gpt.generate.engine import Engine, PromptTooLongError
@@ -54,10 +55,12 @@ def evaluate_task(
     task: Task,
     examples: Sequence[Example],
     search: Search | None = None,
+    left_out: int = 0,
 ) -> TaskResult:
     """Greedy answers. An example whose question does not fit scores 0.
 
     Those that search or call tools are answered as the server would, and have no loss.
+    `left_out` counts the rows of the data that made no example.
     """
     if not examples:
         raise GraftError("the data has no example with both a prompt and an answer")
@@ -78,14 +81,18 @@ def evaluate_task(
     if not generations:
         raise GraftError(f"no example's question fits the model's {engine.context} tokens")
 
-    texts = {index: generation.text.strip() for index, generation in generations.items()}
+    texts = {index: trim(generation.text) for index, generation in generations.items()}
     scores = [
         task.score_example(texts[index], examples[index])
         | {"stopped": 100.0 * (generation.finish_reason == "stop")}
         for index, generation in generations.items()
     ]
     too_long = len(examples) - len(scores)
-    metrics: dict[str, float] = {"examples": len(examples), "too_long": too_long}
+    metrics: dict[str, float] = {
+        "examples": len(examples),
+        "left_out": left_out,
+        "too_long": too_long,
+    }
     for name in dict.fromkeys(name for score in scores for name in score):
         values = [score[name] for score in scores if name in score]
         metrics |= mean_with_error(name, values + [0.0] * too_long * (len(values) == len(scores)))

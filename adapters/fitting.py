@@ -9,6 +9,7 @@ import numpy as np
 from adapters.tasks import Example
 from adapters.template import ChatTemplate, Message
 from gpt.data.batches import Row
+from gpt.generate.request import continuation_prompt
 from gpt.tokenizer import Tokenizer
 
 MAX_CHARS_PER_TOKEN = 32
@@ -51,6 +52,8 @@ class Fitter:
             centred = found + (len(around) - count) // 2
             start = 0 if found + len(around) <= count or found < 0 else centred
             kept = passage[min(start, len(passage) - count) :][:count]
+            if start and last.content.startswith(passage):
+                kept = kept.lstrip()  # space at a cut is no indent
             return [*earlier, Message(last.role, last.content.replace(passage, kept, 1))]
 
         counts = range(len(around) if found >= 0 else 1, len(passage))
@@ -61,11 +64,19 @@ class Fitter:
         """The example as tokens and whether it was cut; None if its question leaves no room."""
         limit = self.max_length + 1  # the last token is only predicted
         answer = Message("assistant", example.answers[0][: MAX_CHARS_PER_TOKEN * limit])
+        if example.is_plain_text:
+            return self._plain_row(answer.content, limit)
         answer_length = len(self.tokenizer.encode(answer.content)) + 1
         # A long answer may push out half of the prompt; past that it is cut itself.
         for reserved in (min(answer_length, limit // 2), min(answer_length, max(1, limit // 8))):
             if prompt := self.prompt(example, limit - reserved, example.evidence or answer.content):
-                ids, spoken = self.template.encode([*prompt, answer], self.tokenizer)
-                row = Row(np.array(ids[:limit], np.uint32), np.array(spoken[:limit]))
+                ids, trained = self.template.encode([*prompt, answer], self.tokenizer)
+                row = Row(np.array(ids[:limit], np.uint32), np.array(trained[:limit]))
                 return row, len(ids) > limit or prompt != list(example.prompt)
         return None
+
+    def _plain_row(self, text: str, limit: int) -> tuple[Row, bool]:
+        start = continuation_prompt(self.tokenizer, "")
+        ids = [*start, *self.tokenizer.encode(text), self.tokenizer.end_id]
+        tokens = np.array(ids[:limit], np.uint32)
+        return Row(tokens, np.arange(len(tokens)) >= len(start)), len(ids) > limit

@@ -72,10 +72,10 @@ class Profile:
 
     @classmethod
     def of(cls, task: Task, examples: Iterable[Example]) -> Self:
-        chance, everything = random.Random(0), list(examples)
+        chance, everything = random.Random(0), [e for e in examples if not e.is_plain_text]
         forms, words = np.zeros((2, *FORMS), int), np.zeros(BUCKETS, int)
         for example in chance.sample(everything, min(len(everything), MAX_EXAMPLES)):
-            text = next(content for role, content in example.prompt if role == "user")
+            text = example.questions[0]
             if task.phrasings:
                 inputs = example.query.inputs if example.query else task.parse(text)
                 stripped = {name: value.strip() for name, value in inputs.items()}

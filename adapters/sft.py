@@ -55,6 +55,7 @@ def fine_tuning_job(tuning: Tuning) -> Job:
     config, base, template, dataset = tuning
     settings, fingerprint = config.train, base.fingerprint
     say(dataset.summary)
+    say(dataset.columns)
     feed = ExampleFeed(dataset, settings.batch_tokens, settings.eval_tokens, config.run.seed)
     # The dropout of pretraining was set for that corpus; an adapter has its own.
     model = base.load(shape=base.shape.model_copy(update={"dropout": 0.0}))
@@ -115,6 +116,7 @@ def dry_run(config: SftConfig) -> str:
     return "\n".join(
         [
             dataset.summary,
+            dataset.columns,
             f"tokens an example: median {np.median(lengths):,.0f}, longest {max(lengths):,}",
             f"tokens an epoch: {dataset.tokens:,}, of which "
             f"{sum(row.target_count for row in dataset.train):,} are trained on",

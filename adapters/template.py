@@ -14,6 +14,31 @@ class Message(NamedTuple):
     content: str
 
 
+class UntrainedMessage(Message):
+    """An answer that is only context. A third field would break `role, content = message`."""
+
+    __slots__ = ()
+
+
+def trim(text: str) -> str:
+    """`text` without the blank space around it, but with the indent of its first line.
+
+    One space is no indent unless a later line has one: completions are often written so.
+    """
+    body = text.strip()
+    if not (body and text[0].isspace()):
+        return body
+    indent = text[: len(text) - len(text.lstrip())].split("\n")[-1]
+    return indent + body if indent != " " or "\n " in body else body
+
+
+_TRIM_IN_JINJA = (
+    "{% set body = text | trim %}"
+    "{% set indent = text[:(text | length) - (text.lstrip() | length)].split('\\n')[-1] %}"
+    "{{ indent + body if body and (indent != ' ' or '\\n ' in body) else body }}"
+)
+
+
 @dataclass(frozen=True)
 class ChatTemplate:
     """Role tags are plain text: a new token's embedding would stay untrained under LoRA."""
@@ -32,7 +57,7 @@ class ChatTemplate:
     def _defuse(self, content: str) -> str:
         for tag, escaped in self._escapes.items():
             content = content.replace(tag, escaped)
-        return content.strip()
+        return trim(content)
 
     def as_jinja(self, tokenizer: Tokenizer) -> str:
         """The text that `encode` encodes, for transformers, vLLM and llama.cpp."""
@@ -40,7 +65,8 @@ class ChatTemplate:
         return (
             "{{ bos_token }}" * bool(tokenizer.start_ids)
             + f"{{% set tags = {asdict(self)!r} %}}{{% for message in messages %}}"
-            + f"{{{{ tags[message['role']] + '\\n' + (message['content']{escapes} | trim) }}}}"
+            + "{{ tags[message['role']] + '\\n' }}"
+            + f"{{% set text = message['content']{escapes} %}}{_TRIM_IN_JINJA}"
             + "{{ eos_token if message['role'] == 'assistant' else '\\n' }}{% endfor %}"
             + "{% if add_generation_prompt %}{{ tags['assistant'] + '\\n' }}{% endif %}"
         )
@@ -48,25 +74,27 @@ class ChatTemplate:
     def encode(
         self, messages: Sequence[Message], tokenizer: Tokenizer
     ) -> tuple[list[int], list[bool]]:
-        """Token ids, and which of them the assistant says. Its end-of-text token is one of those.
+        """Token ids, and which are trained on: the answers, each with its end-of-text token.
 
         Unless the assistant spoke last, the ids end where its answer would begin.
         """
-        ids, spoken = list(tokenizer.start_ids), [False] * len(tokenizer.start_ids)
+        ids, trained = list(tokenizer.start_ids), [False] * len(tokenizer.start_ids)
         asked = ""
 
-        def append(tokens: list[int], by_assistant: bool) -> None:
+        def append(tokens: list[int], is_trained: bool = False) -> None:
             ids.extend(tokens)
-            spoken.extend([by_assistant] * len(tokens))
+            trained.extend([is_trained] * len(tokens))
 
-        for role, content in messages:
+        for message in messages:
+            role, content = message
             if role != "assistant":
                 asked += f"{getattr(self, role)}\n{self._defuse(content)}\n"
                 continue
             # Encoded apart, so that a prompt has the same tokens with and without its answer.
-            append(tokenizer.encode(f"{asked}{self.assistant}\n"), by_assistant=False)
-            append([*tokenizer.encode(self._defuse(content)), tokenizer.end_id], by_assistant=True)
+            append(tokenizer.encode(f"{asked}{self.assistant}\n"))
+            answer = [*tokenizer.encode(self._defuse(content)), tokenizer.end_id]
+            append(answer, is_trained=not isinstance(message, UntrainedMessage))
             asked = ""
         if asked:
-            append(tokenizer.encode(f"{asked}{self.assistant}\n"), by_assistant=False)
-        return ids, spoken
+            append(tokenizer.encode(f"{asked}{self.assistant}\n"))
+        return ids, trained

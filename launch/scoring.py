@@ -1,11 +1,11 @@
 """`graft eval`: one task on several models and adapters, and the table of their results."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import islice
+from itertools import islice, repeat
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,11 @@ from rich.text import Text
 
 from adapters.assistant import BASE, Assistant
 from adapters.evaluation import TaskResult, evaluate_task
-from adapters.examples import read_examples
+from adapters.examples import ExampleReader
+from adapters.groups import sample_groups
 from adapters.retrieval.passages import Search
 from adapters.tasks import Example, load_task, task_names
+from gpt.data.notes import note
 from gpt.errors import GraftError
 from gpt.evaluation.benchmarks import lambada, multiple_choice
 from gpt.evaluation.perplexity import perplexity
@@ -58,12 +60,37 @@ class Exam:
             raise GraftError("--window is for --task perplexity")
 
     @cached_property
-    def examples(self) -> list[Example]:
-        task = load_task(self.task)
-        read = (e for e in read_examples(task, [self.data], answers=self.answers) if not e.is_blank)
-        examples = list(islice(read if self.search else task.arrange(read), self.limit))
+    def _selection(self) -> tuple[list[Example], int]:
+        """The examples to score, and how many rows made none."""
+        task, plain = load_task(self.task), 0
+        reader = ExampleReader(task, [self.data], answers=self.answers)
+
+        def prompted() -> Iterator[Example]:
+            nonlocal plain
+            plain = 0
+            for example in reader.usable():
+                plain += example.is_plain_text
+                if not example.is_plain_text:
+                    yield example
+
+        def read() -> Iterable[Example]:
+            return prompted() if self.search else task.arrange(prompted())
+
+        if self.limit and not reader.is_streamed:
+            drawn = sample_groups(read, lambda all_: zip(all_, repeat(None)), self.limit, seed=0)
+            examples = [example for example, _ in drawn]
+        else:
+            examples = list(islice(read(), self.limit))
+        if plain and not examples:
+            raise GraftError("the data is plain text with no prompts: use --task perplexity")
+        note(reader.account_for_columns())
         changes = TOOL_CHOICES[self.tools]
-        return [replace(e, query=e.query and replace(e.query, **changes)) for e in examples]
+        examples = [replace(e, query=e.query and replace(e.query, **changes)) for e in examples]
+        return examples, reader.blank + reader.undesirable + plain
+
+    @property
+    def examples(self) -> list[Example]:
+        return self._selection[0]
 
     def score(self, model: str, adapters: Sequence[str | None]) -> Iterator[TaskResult]:
         """A result for each adapter; None stands for the model itself."""
@@ -76,8 +103,8 @@ class Exam:
                 metrics = measure(assistant.model, assistant.tokenizer, self.data, self.limit)
                 yield TaskResult(metrics, [])
             else:
-                task = load_task(self.task)
-                yield evaluate_task(assistant, voice, task, self.examples, self.search)
+                task, (examples, left_out) = load_task(self.task), self._selection
+                yield evaluate_task(assistant, voice, task, examples, self.search, left_out)
 
     def compare(
         self, model: str, adapters: Sequence[str], others: Sequence[str], with_base: bool

@@ -1,6 +1,7 @@
 """Task plugins. A package offers one under the entry point group `graft.tasks`."""
 
-from adapters.tasks.base import Example, Fields, Input, Task, load_task, task_names
+from adapters.tasks.base import Example, Input, Task, load_task, task_names
+from adapters.tasks.fields import Fields
 from adapters.tasks.query import Prompt, Query, Source
 from adapters.template import Message
 from gpt.generate.sampling import Sampling

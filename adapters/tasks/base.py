@@ -6,11 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from adapters.plugins import load_plugin, plugin_names
+from adapters.tasks.fields import Fields
 from adapters.tasks.query import Prompt, Query, Source
 from adapters.template import Message
-from gpt.data.records import column_name
-from gpt.errors import GraftError
 from gpt.generate.sampling import Sampling
+
+DESIRABLE = "desirable"
+MARKS = {DESIRABLE: ("label", "kto_tag", "desirable", "train", "weight")}
+"""With this field among a task's columns, the reader leaves out the records where it is false."""
 
 
 @dataclass(frozen=True)
@@ -42,57 +45,31 @@ class Example:
     """Whatever else `score_example` needs."""
     record: Mapping[str, Any] = field(default_factory=dict, compare=False)
     """What it was read from. The reader fills this in."""
+    renamed: Mapping[str, str] | None = field(default=None, compare=False)
+    """New names for the record's columns, with which it reads alike without `data.columns`."""
+    is_plain_text: bool = False
+    """Whether the answer is trained on as it is, with no prompt and no template."""
+    is_undesirable: bool = False
+    """Whether it is blank because its record marks the answer as not to be learned."""
 
     @property
     def is_blank(self) -> bool:
-        return not (self.prompt and self.answers)
+        return not (self.answers and (self.prompt or self.is_plain_text))
+
+    @property
+    def questions(self) -> list[str]:
+        """The user's messages."""
+        return [content for role, content in self.prompt if role == "user"]
 
     @property
     def group(self) -> str:
-        """Examples with the same group must not be on both sides of a split."""
-        asked = next(content for role, content in self.prompt if role == "user")
-        return " ".join((self.passage or asked).lower().split())
+        """Its passage or opening, which as a rule must not be on both sides of a split."""
+        return folded(self.passage or (self.questions or self.answers)[0])
 
 
-class Fields:
-    """A record's values under a task's names, whatever the file calls its columns."""
-
-    def __init__(self, record: Mapping[str, Any], columns: Mapping[str, Sequence[str]]) -> None:
-        self.record, self.columns = record, columns
-
-    def __contains__(self, name: str) -> bool:
-        return any(column in self.record for column in self.columns[name])
-
-    def value(self, name: str) -> Any:
-        """As it is in the file. A missing column is an error; ask with `in` for optional ones."""
-        for column in self.columns[name]:
-            if column in self.record:
-                return self.record[column]
-        raise GraftError(
-            f"no column for the {name} ({', '.join(self.columns[name])}) among "
-            f"{', '.join(self.record)}; name one with data.columns.{name}"
-        )
-
-    def text(self, name: str) -> str:
-        """A list is taken for sentences, and joined."""
-        return " ".join(self.texts(name))
-
-    def texts(self, name: str) -> list[str]:
-        """The value's strings that are not blank."""
-        return as_texts(self.value(name), name)
-
-
-def as_texts(value: Any, name: str) -> list[str]:
-    if isinstance(value, list):
-        return [text for item in value for text in as_texts(item, name)]
-    if isinstance(value, dict):
-        if "text" not in value:
-            raise GraftError(f"the {name} is not text: {value!r:.60}")
-        return as_texts(value["text"], name)
-    if value is None or value != value:  # tables hold NaN for an empty cell
-        return []
-    text = str(value).replace("\r\n", "\n").encode(errors="replace").decode().strip()
-    return [text] if text else []
+def folded(text: str) -> str:
+    """Without differences of case and spacing."""
+    return " ".join(text.lower().split())
 
 
 class Task(ABC):
@@ -156,16 +133,6 @@ class Task(ABC):
         return (
             [Message("user", self.prompt(inputs))] if inputs[self.inputs[-1].name].strip() else []
         )
-
-    def columns_with(self, chosen: Mapping[str, str]) -> dict[str, Sequence[str]]:
-        """`columns`, with the user's choices in place of the usual names."""
-        if unknown := chosen.keys() - self.columns.keys():
-            raise GraftError(
-                f"data.columns: {min(unknown)} is not one of {', '.join(self.columns)}"
-            )
-        taken = {column_name(column) for column in chosen.values()}
-        usual = {name: [c for c in names if c not in taken] for name, names in self.columns.items()}
-        return usual | {name: [column_name(column)] for name, column in chosen.items()}
 
 
 def task_names() -> list[str]:

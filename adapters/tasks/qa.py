@@ -1,24 +1,27 @@
 """Answering a question from a passage."""
 
-import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from adapters.tasks.base import Example, Fields, Input, Task, as_texts
-from adapters.tasks.metrics import squad_scores
+from adapters.tasks.base import MARKS, Example, Input, Task
+from adapters.tasks.cells import LIST_IN_A_CELL, TEXTS_IN_A_CELL, parsed, parsed_if
+from adapters.tasks.fields import Fields, as_text, as_texts
+from adapters.tasks.metrics import answer_scores
 from adapters.tasks.questions import split_question
-from gpt.errors import GraftError
+from adapters.template import trim
 from gpt.generate.sampling import Sampling
 
 UNANSWERABLE = "The passage does not say."
+_SQUAD_IN_A_CELL = re.compile(r"""\s*\[?\{["'](text|answer_start)["']:""")
 
 
 class QuestionAnswering(Task):
     columns = {
         "passage": ("context", "passage", "paragraph", "document", "story", "text"),
         "question": ("question", "query"),
-        "answer": ("answers", "answer", "answers.text", "answer_text", "response"),
+        "answer": ("answers", "answer", "answers.text", "answer_text", "response", "chosen"),
+        **MARKS,
     }
     inputs: ClassVar[Sequence[Input]] = (
         Input("passage", "Passage", lines=5),
@@ -43,7 +46,7 @@ class QuestionAnswering(Task):
     )
 
     def prompt(self, inputs: Mapping[str, str]) -> str:
-        return f"{inputs['passage'].strip()}\n\nQuestion: {inputs['question'].strip()}"
+        return f"{trim(inputs['passage'])}\n\nQuestion: {inputs['question'].strip()}"
 
     def parse(self, text: str) -> dict[str, str]:
         passage, question = split_question(re.sub(r"(?i)\b(answer|a):$", "", text.strip()).strip())
@@ -56,18 +59,16 @@ class QuestionAnswering(Task):
             return
         for paragraph in record["paragraphs"]:
             for question in paragraph["qas"]:
-                yield {"context": paragraph["context"]} | question
+                yield {key: value for key, value in paragraph.items() if key != "qas"} | question
 
     def example(self, fields: Fields) -> Example:
-        passage = fields.text("passage")
+        passage = as_text(parsed_if(TEXTS_IN_A_CELL, fields.value("passage")), "passage")
         answer = fields.value("answer")
-        if isinstance(answer, str) and re.match(
-            r"""\s*\[?\{["'](text|answer_start)["']:""", answer
-        ):
-            try:  # SQuAD's structure, written into a cell of a table
-                answer = json.loads(answer)
-            except ValueError:
-                raise GraftError("the answer is a Python structure: save it as JSON") from None
+        if isinstance(answer, str) and answer not in passage:  # what the passage has is a quotation
+            if _SQUAD_IN_A_CELL.match(answer):
+                answer = parsed(answer)
+            is_plural = fields.column("answer").startswith("answers")
+            answer = parsed_if(LIST_IN_A_CELL if is_plural else TEXTS_IN_A_CELL, answer)
         answers = as_texts(answer, "answer")
         # An empty list is how SQuAD 2.0 marks these. An empty cell may just be missing.
         if not answers and isinstance(answer, list | dict):
@@ -76,5 +77,4 @@ class QuestionAnswering(Task):
         return Example(asked, answers, passage, declines=answers == [UNANSWERABLE])
 
     def score(self, answer: str, references: Sequence[str]) -> dict[str, float]:
-        answer, *wanted = ("" if text == UNANSWERABLE else text for text in (answer, *references))
-        return squad_scores(answer, wanted)
+        return answer_scores(answer, references, declining=UNANSWERABLE)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from adapters.tasks import Example, Fields, Input, Message, Prompt, Query, Source
-from adapters.tasks.metrics import squad_scores
+from adapters.tasks.metrics import answer_scores
 from adapters.tasks.qa import QuestionAnswering
 from gpt.errors import GraftError
 
@@ -100,10 +100,10 @@ class GroundedAnswering(QuestionAnswering):
             earlier += answered
 
     def score(self, answer: str, references: Sequence[str]) -> dict[str, float]:
-        texts = (CITATION.sub("", text) for text in (answer, *references))
-        given, *wanted = ("" if text == NOT_FOUND else text for text in texts)
-        kind = "answerable" if any(wanted) else "unanswerable"
-        return squad_scores(given, wanted) | {f"declined_{kind}": 100.0 * (answer == NOT_FOUND)}
+        given, *wanted = (CITATION.sub("", text) or text for text in (answer, *references))
+        kind = "unanswerable" if set(wanted) == {NOT_FOUND} else "answerable"
+        scores = answer_scores(given, wanted, declining=NOT_FOUND)
+        return scores | {f"declined_{kind}": 100.0 * (answer == NOT_FOUND)}
 
 
 def _question(example: Example) -> str:

@@ -7,8 +7,19 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from adapters.tasks import Example, Fields, Message, Prompt, Query, Sampling, Task
-from adapters.tasks.chats import parsed, read_functions, read_messages, up_to_last_answer
+from adapters.tasks.base import MARKS
+from adapters.tasks.cells import parsed
+from adapters.tasks.chats import (
+    CHAT_COLUMNS,
+    last_exchange,
+    messages_in,
+    read_functions,
+    read_messages,
+    system_in,
+    with_answer,
+)
 from adapters.tasks.metrics import rouge_scores
+from adapters.template import UntrainedMessage
 from adapters.tools.builtin import Calculator
 from adapters.tools.calls import Call, Function, read_calls, write_calls
 from adapters.tools.grammar import call_grammar
@@ -34,10 +45,11 @@ def with_functions(messages: Sequence[Message], functions: Sequence[Function]) -
 
 class ToolUse(Task):
     columns = {
-        "messages": ("messages", "conversations", "conversation"),
+        **CHAT_COLUMNS,
         "tools": ("tools", "functions", "function"),
         "question": ("question", "problem"),
-        "answer": ("answer", "solution", "ground_truth"),
+        "answer": ("answer", "solution", "ground_truth", "chosen"),
+        **MARKS,
     }
     sampling = Sampling(temperature=0)
     conversational = True
@@ -53,37 +65,44 @@ class ToolUse(Task):
 
     def example(self, fields: Fields) -> Example:
         functions = read_functions(fields.value("tools")) if "tools" in fields else []
-        if "messages" in fields and fields.value("messages"):
-            return self._chat(read_messages(fields.value("messages")), functions)
+        if fields.peek("messages"):
+            chat = with_answer(
+                system_in(fields) + messages_in(fields, "messages"), fields, "answer"
+            )
+            return self._chat(chat, functions, fields)
         if functions:  # BFCL, whose key lists the values that it accepts for each argument
             ((name, accepted),) = parsed(fields.value("answer"))[0].items()
             call = Message("assistant", write_calls("", [Call(name, _first_accepted(accepted))]))
             asked = read_messages(parsed(fields.value("question"))[0])
-            return replace(self._chat([*asked, call], functions), key=Wanted(name, accepted, True))
-        return self._worked_problem(fields.text("question"), fields.text("answer"))
+            example = self._chat([*asked, call], functions, fields)
+            return replace(example, key=Wanted(name, accepted, True))
+        return self._worked_problem(fields)
 
-    def _chat(self, messages: list[Message], functions: list[Function]) -> Example:
-        if not (messages := up_to_last_answer(messages)):
-            return Example([], [])
-        *asked, answer = messages
-        example = Example(with_functions(asked, functions), [answer.content])
-        # All of a chat is trained on. What is scored is its last call or, with none, its end.
-        for index, (role, content) in enumerate(messages):
-            if role == "assistant" and (calls := read_calls(content)[1]):
+    def _chat(self, messages: list[Message], functions: list[Function], fields: Fields) -> Example:
+        if (example := last_exchange(messages, fields)).is_blank:
+            return example
+        asked, messages = example.prompt, messages[: len(example.prompt) + 1]
+        example = replace(example, prompt=with_functions(asked, functions))
+        # What is scored is the last call that is trained on or, with none, the chat's end.
+        for index, message in enumerate(messages):
+            is_trained = message.role == "assistant" and not isinstance(message, UntrainedMessage)
+            if is_trained and (calls := read_calls(message.content)[1]):
                 asked, example = messages[:index], replace(example, key=Wanted(*calls[0]))
         return replace(example, query=replace(Query.of(asked, self.parse), functions=functions))
 
-    def _worked_problem(self, question: str, solution: str) -> Example:
+    def _worked_problem(self, fields: Fields) -> Example:
         """GSM8K, which writes a step as <<2*3=6>>. A quarter is kept for doing without a tool."""
+        question, solution = fields.text("question"), fields.text("answer")
         messages, is_unaided = [Message("user", question)], zlib.crc32(question.encode()) % 4 == 0
         *steps, ending = (
             [WORKED_STEP.sub("", solution)] if is_unaided else WORKED_STEP.split(solution)
         )
         for text, expression, result in zip(steps[::3], steps[1::3], steps[2::3], strict=True):
             call = Call(CALCULATOR.name, {"expression": expression})
-            messages += [Message("assistant", write_calls(text, [call])), Message("tool", result)]
-        chat = [*messages, Message("assistant", ending)]
-        example = self._chat(chat, [] if is_unaided else [CALCULATOR])
+            said = write_calls(text.lstrip(), [call])  # space after a step is no indent
+            messages += [Message("assistant", said), Message("tool", result.strip())]
+        chat = [*messages, Message("assistant", ending.lstrip())]
+        example = self._chat(chat, [] if is_unaided else [CALCULATOR], fields)
         return replace(example, query=Query({"text": question}, functions=[CALCULATOR]), key=None)
 
     def score(self, answer: str, references: Sequence[str]) -> dict[str, float]:

@@ -214,8 +214,9 @@ def test_the_limit_counts_usable_examples_and_each_epoch_has_each_once(tmp_path)
 
 
 def test_qa_scores_and_free_text():
-    assert QA.score("The Eiffel tower!", ["x", "eiffel Tower"]) == {"exact_match": 100, "f1": 100}
-    assert QA.score("big red barn", ["red fox"]) == {"exact_match": 0, "f1": pytest.approx(40)}
+    names = ["exact_match", "f1", "squad_exact_match", "squad_f1"]
+    assert QA.score("The Eiffel tower!", ["x", "eiffel Tower"]) == dict.fromkeys(names, 100)
+    assert list(QA.score("big red barn", ["red fox"]).values()) == pytest.approx([0, 40, 0, 40])
     assert QA.score("the passage", [UNANSWERABLE])["f1"] == 0
     for text in ("A b. C d.\nWho?", "A b. C d. Who?", "A b. C d. question: Who?"):
         assert QA.prompt(QA.parse(text)) == "A b. C d.\n\nQuestion: Who?"

@@ -57,10 +57,13 @@ def test_a_profile_holds_no_trace_of_a_rare_word_and_a_damaged_one_is_named(tmp_
         "{} tl;dr:",
         "Summarise this for me:\n{}",
         "{}\n\nWhat's the gist?",
+        "Could you please sum this up in two sentences?\n\n{}",
+        "{}\n\nGive me a short summary of the text above.",
+        *load_task("summarization").phrasings,
     ],
 )
 def test_the_request_for_a_summary_is_not_part_of_the_text(typed):
-    assert load_task("summarization").parse(typed.format(TEXT)) == {"text": TEXT}
+    assert load_task("summarization").parse(typed.format(TEXT, text=TEXT)) == {"text": TEXT}
 
 
 @pytest.mark.parametrize(
@@ -70,6 +73,15 @@ def test_the_request_for_a_summary_is_not_part_of_the_text(typed):
         "The trial opened.\n\nPolice found 2 bullets, and the main parts of a gun.",
         "A summery day\nIt was warm.",
         "Mayor briefly detained\nHe is free again.",
+        f"{TEXT}\n\nIn short, the plan failed.",
+        f"{TEXT}\n\nThe main point is that it stood.",
+        f"{TEXT}\n\nTL;DR: it stood.",
+        f"{TEXT}\n\nCut it down.",
+        f"Shorter hours were agreed: {TEXT}",
+        f"Summary judgment was denied.\n{TEXT}",
+        f"Summarize the year in a word, and it is rain. {TEXT}",
+        f"Overview\n{TEXT}",
+        "Ana: The report is long.\nTom: I know. Summarize it.",
     ],
 )
 def test_a_text_that_speaks_of_summaries_is_kept_whole(text):
