@@ -53,7 +53,7 @@ class ColumnChooser:
         unrelated = {c for c in marks if all(as_flag(r[c]) is None for r in sample if c in r)}
         for name, found in present.items():
             if name == DESIRABLE and name not in self.named:
-                present[name] = [c for c in found if all(map(_may_be_mark, _filled(sample, c)))]
+                present[name] = [c for c in found if _are_marks(_filled(sample, c))]
             elif len(found) > 1:
                 present[name] = self._choose(name, present, sample)
         kept = unrelated.union(*present.values())
@@ -63,7 +63,7 @@ class ColumnChooser:
     def is_undesirable(self, record: Values, marks: Sequence[str]) -> bool:
         for column in marks:
             mark, is_named = str(record[column]).strip(), DESIRABLE in self.named
-            if is_named and not (is_empty(record[column]) or _may_be_mark(mark)):
+            if is_named and as_flag(mark) is None and not is_empty(record[column]):
                 raise GraftError(f"{column} is {mark!r:.40}, and not true, false, 1 or 0")
             if as_flag(mark) is False:
                 if column == "label" and mark[0] == "0" and not is_named:
@@ -132,8 +132,9 @@ def _filled(sample: Sequence[Values], column: str) -> list[Any]:
     return [record[column] for record in sample if not is_empty(record[column])]
 
 
-def _may_be_mark(value: Any) -> bool:
-    return as_flag(value) is not None
+def _are_marks(values: Sequence[Any]) -> bool:
+    """A stray value must not get the bad answers trained on."""
+    return sum(as_flag(value) is not None for value in values) >= CLEAR_SHARE * len(values)
 
 
 def _is_name(value: Any) -> bool:

@@ -4,7 +4,7 @@ import heapq
 import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import groupby, islice
+from itertools import groupby
 from statistics import median
 from typing import TypeVar
 
@@ -107,35 +107,47 @@ def sample_groups(
 ) -> list[tuple[Example, T]]:
     """Up to `limit` of the examples that pass `screen`, by whole groups and in the order of `read`.
 
-    The data is read more than once, so that only about `limit` examples are ever held.
+    Only about `limit` examples are ever held. So the data is read again if it turns out to have
+    placeholders, or if too few of those drawn pass.
     """
-    surveyed, total = _survey(read(), seed)
-    grouping = Grouping(surveyed, [example.group for example in surveyed])
+    reservoir, size = _Reservoir(seed), limit + limit // 4 + SPARE
 
     def rank(example: Example) -> int:
         return draw(seed, "sample", grouping.refine(example, example.group))
 
-    size = limit + limit // 4 + SPARE
+    def lowest(examples: Iterable[Example]) -> list[tuple[int, int, Example]]:
+        return heapq.nsmallest(size, ((rank(e), index, e) for index, e in enumerate(examples)))
+
+    grouping = Grouping([], [])
+    drawn = lowest(map(reservoir.offer, read()))
+    grouping = Grouping(reservoir.kept, [example.group for example in reservoir.kept])
+    if grouping.common:
+        drawn = lowest(read())
     while True:
-        drawn = heapq.nsmallest(size, ((rank(e), index, e) for index, e in enumerate(read())))
-        if size < total and drawn[0][0] != (last := drawn[-1][0]):  # which may have more examples
+        is_all = size >= reservoir.offered
+        if not is_all and drawn[0][0] != (last := drawn[-1][0]):  # which may have more examples
             drawn = [entry for entry in drawn if entry[0] != last]
         usable = list(screen(example for _, _, example in sorted(drawn, key=lambda e: e[1])))
-        if len(usable) >= limit or size >= total:
+        if len(usable) >= limit or is_all:
             return _whole_groups(usable, [rank(example) for example, _ in usable], limit)
         size *= 3
+        drawn = lowest(read())
 
 
-def _survey(examples: Iterable[Example], seed: int) -> tuple[list[Example], int]:
-    """A reservoir sample, and how many there are."""
-    chance, examples = random.Random(seed), iter(examples)
-    kept = list(islice(examples, SURVEYED))
-    total = len(kept)
-    for example in examples:
-        total += 1
-        if (place := int(chance.random() * total)) < SURVEYED:
-            kept[place] = example
-    return kept, total
+class _Reservoir:
+    """A fair sample of the examples that pass through it."""
+
+    def __init__(self, seed: int) -> None:
+        self.kept: list[Example] = []
+        self.offered, self._chance = 0, random.Random(seed)
+
+    def offer(self, example: Example) -> Example:
+        self.offered += 1
+        if len(self.kept) < SURVEYED:
+            self.kept.append(example)
+        elif (place := int(self._chance.random() * self.offered)) < SURVEYED:
+            self.kept[place] = example
+        return example
 
 
 def _whole_groups(items: Sequence[T], ranks: Sequence[int], limit: int) -> list[T]:

@@ -87,6 +87,8 @@ def _message(turn: dict[str, Any], ignored: list[str]) -> Message:
     if name not in ROLES:
         raise GraftError(f"a message is from {name!r}, not one of {', '.join(ROLES)}")
     role, calls = ROLES[name], turn.get("tool_calls") or turn.get("function_call")
+    if not (calls or "content" in turn or "value" in turn):
+        raise GraftError(f"a message has only {', '.join(turn)}: each needs a role and content")
     content = turn.get("content") if "content" in turn or calls else turn["value"]
     if name == "function_call":
         content, calls = None, json.loads(content) if isinstance(content, str) else content

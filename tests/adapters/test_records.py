@@ -239,6 +239,7 @@ def test_a_label_is_a_mark_only_where_that_is_clear(read):
         return [not example.is_blank for example in read("instruction", records, **columns)[0]]
 
     assert kept([0, 1, 2]) == [True] * 3
+    assert kept(["n/a", False] + [True] * 20) == [True, False] + [True] * 20
     assert kept([1, 0], desirable="label") == [True, False]
     assert kept([1, 0], desirable=None) == [True, True]
     with pytest.raises(GraftError, match=r"line 301: label is 0.*data\.columns\.desirable"):
@@ -322,6 +323,8 @@ def test_a_part_that_is_not_text_is_refused(read):
     picture = turn("user", [{"type": "image", "value": "cat.png"}])
     with pytest.raises(GraftError, match="the message is not text"):
         read("instruction", [{"messages": [picture, YES]}])
+    with pytest.raises(GraftError, match="a message has only role, body"):
+        read("instruction", [{"messages": [{"role": "user", "body": "Tea?"}, YES]}])
 
 
 @pytest.mark.parametrize("code", ["    a = 1\n    b = 2", "\treturn a", " a\n b"])
