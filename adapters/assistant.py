@@ -12,7 +12,7 @@ from adapters.switchboard import LoadedAdapter, Switchboard
 from adapters.tasks import Input, Task, load_task
 from gpt.generate.engine import CACHE_SHARE, Engine
 from gpt.generate.sampling import Sampling
-from gpt.generate.weights import compact_weights
+from gpt.generate.weights import compact_weights, narrow_weights
 from gpt.hardware import default_device, free_memory, pick_dtype
 from gpt.model.store import open_model
 from gpt.model.transformer import GPT
@@ -62,11 +62,19 @@ def start_engine(
 
 
 class Assistant:
-    def __init__(self, model: str | Path, dtype: str = "auto", int8: bool = False) -> None:
-        device = default_device()
+    def __init__(
+        self, model: str | Path, dtype: str = "auto", int8: bool = False, scoring: bool = False
+    ) -> None:
+        """For `scoring`, `auto` computes in fp32: 16 bits move an accuracy by tenths of a point."""
+        device, is_exact = default_device(), scoring and dtype == "auto"
+        dtype = "float32" if is_exact else dtype
         self.stored, self.int8 = open_model(model), int8
         self.tokenizer = self.stored.tokenizer
-        self.model = self.stored.load(pick_dtype(dtype, device)).to(device)
+        self.model = self.stored.load(pick_dtype(dtype, device))
+        size = sum(weight.nbytes for weight in self.model.parameters())
+        if is_exact and device.type == "cuda" and size > free_memory(device) / 2:
+            narrow_weights(self.model)
+        self.model.to(device)
         self.identities = self.stored.identities  # read now: a run may replace the files
         may_round = dtype == "auto"  # to fp16, three bits finer than what `auto` takes on a GPU
         self.engine, self.switchboard = start_engine(self.model, self.tokenizer, int8, may_round)

@@ -60,6 +60,7 @@ def with_gradients(output: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
     return [output.detach(), *torch.autograd.grad(output, inputs, direction)]
 
 
+@torch.no_grad()  # as it will be called, or other code would be compiled then
 def compile_checked(
     name: str, function: Callable[..., Any], plain: Callable[..., Any], *trial: Any
 ) -> Callable[..., Any]:

@@ -151,12 +151,14 @@ def evaluate(
     adapter: Annotated[list[str] | None, Option(help="Give several to compare them.")] = None,
     versus: Annotated[list[str] | None, Option(help="Another model for the same table.")] = None,
     with_base: Annotated[bool, Option("--with-base", help="Score the model itself too.")] = False,
-    limit: Annotated[int | None, Option(min=1, help="Only so many examples or windows.")] = None,
+    limit: Annotated[
+        int | None, Option(min=1, help="So many windows, or a sample of examples.")
+    ] = None,
     window: Annotated[int | None, Option(min=1, help="Tokens in a window of perplexity.")] = None,
     answers: Annotated[str | None, Option(help="A file with the answers, matched by id.")] = None,
     index: Index = None,
     tools: Annotated[str, Option(help="Calls of tools: auto, none or required.")] = "auto",
-    dtype: Dtype = "auto",
+    dtype: Annotated[str, Option(help="auto computes in float32; 16 bits are faster.")] = "auto",
     int8: Int8 = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     out: Annotated[Path | None, Option(help="A JSON file for the scores and all answers.")] = None,

@@ -95,7 +95,7 @@ class Exam:
 
     def score(self, model: str, adapters: Sequence[str | None]) -> Iterator[TaskResult]:
         """A result for each adapter; None stands for the model itself."""
-        assistant = Assistant(model, self.dtype, self.int8)
+        assistant = Assistant(model, self.dtype, self.int8, scoring=True)
         for voice in [assistant.load_voice(adapter) for adapter in adapters]:
             if measure := LIKELIHOOD_TASKS.get(self.task):
                 assistant.switchboard.select_for_all(voice.adapter)

@@ -144,6 +144,28 @@ class Int8Linear(CompactLinear):
         return F.linear(x, self.integers.to(x.dtype) * self.scales)
 
 
+class WidenedLinear(nn.Module):
+    """fp32 arithmetic on weights that are kept in 16 bits, for a model too large for more."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.in_features, self.out_features = linear.in_features, linear.out_features
+        weight = linear.weight.detach()
+        # Published weights are bf16 and lose nothing. Others lose least in fp16.
+        is_bf16 = torch.equal(weight.bfloat16().float(), weight) or weight.abs().max() > 6e4
+        self.weight = nn.Parameter(weight.bfloat16() if is_bf16 else weight.half(), False)
+        self.bias = linear.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.float(), self.bias)
+
+
+def narrow_weights(model: GPT) -> None:
+    for name, module in list(model.model.layers.named_modules()):
+        if isinstance(module, nn.Linear):
+            model.model.layers.set_submodule(name, WidenedLinear(module))
+
+
 @dataclass
 class _Pending:
     out: Tensor | None = None

@@ -126,8 +126,10 @@ class Decoder(nn.Module):
         for block, attend in zip(self.layers, attends, strict=True):
             if self.recompute_activations and self.training:
                 # Saving the random state is needless without dropout, and no CUDA graph can do it.
-                options = {"use_reentrant": False, "preserve_rng_state": block.has_dropout}
-                x = checkpoint(block, x, rotation, attend, **options)
+                redraws = bool(block.has_dropout)
+                x = checkpoint(
+                    block, x, rotation, attend, use_reentrant=False, preserve_rng_state=redraws
+                )
             else:
                 x = block(x, rotation, attend)
         return self.norm(x)

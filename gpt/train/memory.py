@@ -210,7 +210,8 @@ class Footprint:
             return 0
         is_overlapped = overlaps(self.config, self.execution, self.ranks, self.device_type)
         buckets = (self._stage < 3) * (1 + is_overlapped) * self._bucket
-        copies = self._bytes + FP32 * self.execution.accumulates_in_fp32 / self.ranks
+        in_fp32 = self.execution.accumulates_in_fp32
+        copies = self._bytes * (in_fp32 or self.ranks > 1) + FP32 * in_fp32 / self.ranks
         return buckets + copies * max(self._largest, self._bucket / self._bytes)
 
     @cached_property
@@ -289,7 +290,7 @@ class Footprint:
             first_block += self._block
         sending = largest + self._sending() + self._gathered()
         if self._stage == 1 and not self._offloaded:  # where the buckets are emptied
-            sending += self._bytes * self._trainable / self.ranks - largest
+            sending += max(0, self._bytes * self._trainable / self.ranks - self._bucket) - largest
         embedding = largest * (1 + is_tied) + self._gathered()
         return {
             "gradients": self._gradients(are_fresh=True),

@@ -122,3 +122,15 @@ def test_the_500m_model_is_evaluated_on_long_prompts_within_11_gib(on_card, base
     lengths, peak = on_card(evaluate_long_prompts, base, "500m")
     assert lengths == [12] * 18
     assert 3 * GIB < peak <= 11 * GIB
+
+
+def little_memory():
+    return running.patch("adapters.assistant.free_memory", lambda _: 1)
+
+
+def test_a_model_too_large_for_fp32_weights_is_still_scored_in_fp32(on_card, graft, base, corpus):
+    command = ["eval", base, "--task=perplexity", "--data", corpus.partition("=")[2], "--json"]
+    command += ["--limit=4"]
+    exact, rounded = (json.loads(graft(*command, *more)[1]) for more in ([], ["--dtype=bfloat16"]))
+    narrow = json.loads(on_card(running.graft, command, little_memory).output)
+    assert 0 < abs(narrow["loss"] - exact["loss"]) < min(2e-4, abs(rounded["loss"] - exact["loss"]))

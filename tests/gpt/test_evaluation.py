@@ -9,6 +9,8 @@ import transformers
 from gpt.errors import GraftError
 from gpt.evaluation.benchmarks import lambada, multiple_choice
 from gpt.evaluation.perplexity import perplexity
+from gpt.generate.weights import compact_weights
+from gpt.model.loss import score_targets
 from gpt.model.store import open_model
 from tests.helpers import ASCII, random_model, real_data, write_jsonl
 
@@ -137,3 +139,30 @@ def test_perplexity_is_over_windows_of_the_size_asked_for(tmp_path):
     assert perplexity(model, ASCII, str(path), 3, 8)["perplexity"] == pytest.approx(expected, 1e-4)
     with pytest.raises(GraftError, match="window is longer"):
         perplexity(model, ASCII, str(path), 3, model.shape.context + 1)
+
+
+def test_by_default_gpt2_scores_as_in_float32_wherever_bf16_is_native(graft, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    command = ["eval", "openai-community/gpt2", "--task=lambada", "--limit=12", "--json"]
+    command += ["--data", real_data("lambada_test.jsonl.gz")]
+    default, exact = (json.loads(graft(*command, *more)[1]) for more in ([], ["--dtype=float32"]))
+    assert default == exact
+
+
+@pytest.mark.parametrize("width", [32, 256])
+@torch.no_grad()
+def test_logits_far_from_zero_are_not_rounded_for_sampling_or_validation(width):
+    model = random_model(width=width, tied_head=False, norm="layer")
+    model.model.norm.bias[0], model.lm_head.weight[:, 0] = 100, -1  # as in GPT-2
+    tokens = torch.randint(90, (1, 20))
+    hidden = model.bfloat16().read(tokens)[0].double()
+    exact = hidden @ model.lm_head.weight.double().T
+    expected = torch.nn.functional.cross_entropy(exact, tokens[0], reduction="sum")
+    assert model(tokens, tokens).item() == pytest.approx(expected.item(), abs=0.01)
+    compact_weights(model, int8=False)
+    torch.testing.assert_close(model(tokens)[0].double(), exact, atol=1e-3, rtol=0)
+
+
+def test_of_tokens_that_tie_only_the_one_that_greedy_decoding_takes_is_a_hit():
+    logits = torch.tensor([[1.0, 3.0, 3.0]] * 2)
+    assert score_targets(torch.clone, 3, logits, torch.tensor([1, 2]))[1].tolist() == [True, False]

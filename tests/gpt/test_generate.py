@@ -52,7 +52,9 @@ def test_a_long_prompt_is_read_in_chunks_between_the_tokens_of_others(monkeypatc
 
 def test_a_next_turn_reuses_its_conversation_within_a_memory_limit(monkeypatch):
     engine = Engine(favouring(3), ASCII)
-    monkeypatch.setattr(prefixes, "MAX_BYTES", 50 * cache_bytes(engine.model.shape, torch.float32, 1, 1))
+    monkeypatch.setattr(
+        prefixes, "MAX_BYTES", 50 * cache_bytes(engine.model.shape, torch.float32, 1, 1)
+    )
     first, *_ = engine.complete([Request([n] * 30, Sampling(10, 0)) for n in (1, 2)])
     (second,) = engine.complete([Request([*first.window, 7], Sampling(10, 0))])
     engine.complete([Request([n] * 30, Sampling(10, 0)) for n in (4, 5)])

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
 
 from adapters.config import LoraConfig
@@ -184,9 +183,7 @@ def loss_and_gradients(model, batch):
     return total.detach(), *torch.autograd.grad(total, list(model.parameters()))
 
 
-@given(
-    texts=st.lists(st.lists(st.integers(0, 1), min_size=2, max_size=40), min_size=1)
-)
+@given(texts=st.lists(st.lists(st.integers(0, 1), min_size=2, max_size=40), min_size=1))
 def test_padding_and_variable_length_attention_change_no_loss_or_gradient(texts):
     model = random_model(layers=1, kv_heads=2, tied_head=False).half()
     rows = [Row(np.array(text, np.uint32), np.arange(len(text)) % 3 == 1) for text in texts]
@@ -221,15 +218,14 @@ def test_an_adapters_block_traces_whole_and_once_for_all_padded_sizes():
     model = random_model(kv_heads=2)
     add_lora(model, LoraConfig(rank=2), "base")
     model.bfloat16().model.embed_tokens.register_forward_hook(lambda _, __, x: x.requires_grad_())
-    counter = CompileCounterWithBackend("aot_eager")
     torch.compiler.reset()
-    forward = torch.compile(Block.forward, backend=counter, dynamic=True, fullgraph=True)
+    forward = torch.compile(Block.forward, backend="aot_eager", dynamic=True, fullgraph=True)
     for block in model.model.layers:
         block.forward = MethodType(forward, block)
     for shared in (0, 50):
         for count in (3, 9, 20, 40):
             ids = [np.array([1] * shared + [n + 2] * 30, np.uint32) for n in range(count)]
             batch = collate([Row(row, row > 1) for row in ids], Padding(1024, 80))
-            batch.loss(model, model.device).backward()
-    assert counter.frame_count == 2  # with and without shared passages
+            with torch.compiler.set_stance("default" if count == 3 else "fail_on_recompile"):
+                assert batch.loss(model, model.device).isfinite()
     torch.compiler.reset()

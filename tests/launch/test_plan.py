@@ -44,9 +44,8 @@ def test_the_advice_can_be_followed_on_a_card_of_any_size(recipe, card):
     recipe, *keys = recipe.split()
     plan = plan_recipe(recipe, keys, card, 1)
     assert (plan.fits, plan.available_bytes) == (False, (float(card.rstrip("gbGiB")) - 1) * GIB)
-    followed = plan_recipe(
-        recipe, keys + plan.advice.removeprefix("it fits with ").split(), card, 1
-    )
+    keys += plan.advice.removeprefix("it fits with ").split()
+    followed = plan_recipe(recipe, keys, card, 1)
     assert followed.fits
     assert followed.peak_bytes <= followed.available_bytes
 
@@ -86,7 +85,8 @@ def test_a_recipes_command_follows_from_its_keys_or_is_asked_for(graft, tmp_path
 
 def test_auto_takes_the_largest_micro_batch_that_fits(graft):
     chosen = plan_recipe("3080ti-164m", [], "3090", 1)
-    larger = plan_recipe("3080ti-164m", [f"train.micro_batch={chosen.micro_batch + 2}"], "3090", 1)
+    for_one_pass_less = math.ceil(128 / (chosen.accumulation - 1))
+    larger = plan_recipe("3080ti-164m", [f"train.micro_batch={for_one_pass_less}"], "3090", 1)
     assert chosen.peak_bytes <= 0.9 * chosen.available_bytes < larger.peak_bytes
     report = graft("plan", "--config=3080ti-164m", "--card=3080ti", "train.micro_batch=64")[1]
     assert "no; it fits with train.micro_batch=auto" in report
