@@ -14,5 +14,3 @@ train:
   eval_every: 500
   checkpoint_every: 500
   activation_checkpointing: true
-zero:
-  stage: 2  # less memory for gradients than stage 1

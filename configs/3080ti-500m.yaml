@@ -13,5 +13,3 @@ train:
   checkpoint_every: 50
   eval_every: 200
   sample_prompts: ["The capital of France is", "Plants need sunlight because"]
-zero:
-  stage: 2  # unlike stage 1, it keeps no 16-bit copy of the gradients beside the fp32 sum

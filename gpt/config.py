@@ -95,7 +95,7 @@ class TrainConfig(Section):
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """16-bit formats keep fp32 master weights; `auto` takes the fastest that the device has."""
     compile: bool | Literal["auto"] = "auto"
-    """Use `torch.compile`; `auto` does where the run is long enough to repay it."""
+    """Use `torch.compile`; `auto` does where that repays. `false` rules out CUDA graphs too."""
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass: far less memory for a third more work."""
     sampled_softmax: bool = True
@@ -156,7 +156,8 @@ class ScheduleConfig(Section):
 
 class ZeroConfig(Section):
     stage: int = Field(default=1, ge=0, le=3)
-    """What ranks share out: 1 optimizer state, 2 also gradients, 3 also weights."""
+    """What ranks share out: 1 optimizer state, 2 also gradients, 3 also weights. 16-bit runs and
+    adapters take 1 in place of 0."""
     offload_optimizer: bool = False
     """Keep master weights and optimizer state in host memory (stages 1 to 3)."""
     offload_parameters: bool = False

@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from glob import escape, glob
+from glob import escape
 from os.path import exists, expanduser
 from pathlib import Path
 from typing import Any, Literal
@@ -21,6 +21,7 @@ from typer.main import get_command
 from adapters.config import SftConfig
 from adapters.tasks import load_task
 from gpt.config import PretrainConfig
+from gpt.data.folders import files_matching
 from gpt.errors import GraftError
 from gpt.files import digest, locked, read_versioned, write_versioned
 from gpt.outputs import check_output, record_output, unused_path
@@ -65,13 +66,9 @@ class Stage:
         """The state of the files that it names, apart from those that the pipeline has `made`."""
         named = [word.rpartition("=")[2] for word in self.words[1:]]
         patterns = map(expanduser, [*named, *self.recipe.get("data", {}).get("path", ())])
-        matches = (m for p in patterns for m in ([p] if exists(p) else glob(p, recursive=True)))
-        found = (
-            Path(name).resolve()
-            for match in matches
-            for name in (match, *glob(f"{escape(match)}/**", recursive=True))
-        )
-        files = {f for f in found if f.is_file() and not any(map(f.is_relative_to, made))}
+        named_paths = (Path(escape(p) if exists(p) else p) for p in patterns if p)
+        found = (f for p in named_paths for glob in (p, p / "**") for f in files_matching(glob))
+        files = {f for f in map(Path.resolve, found) if not any(map(f.is_relative_to, made))}
         return [[str(file), file.stat().st_size, file.stat().st_mtime_ns] for file in sorted(files)]
 
 
