@@ -156,8 +156,7 @@ class ScheduleConfig(Section):
 
 class ZeroConfig(Section):
     stage: int = Field(default=1, ge=0, le=3)
-    """What ranks share out: 1 optimizer state, 2 also gradients, 3 also weights. 16-bit runs and
-    adapters take 1 in place of 0."""
+    """Ranks share out 1 optimizer state, 2 gradients too, 3 weights too. 0 is for fp32 alone."""
     offload_optimizer: bool = False
     """Keep master weights and optimizer state in host memory (stages 1 to 3)."""
     offload_parameters: bool = False

@@ -50,6 +50,8 @@ def exiting_cleanly() -> Iterator[None]:
     except Exception as error:
         if "CUDA out of memory" in str(error):
             _fail("the GPU is out of memory: free some of it, or use a smaller model")
+        if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+            _fail("the host is out of memory: free some of it, or use a smaller model")
         if isinstance(error, RuntimeError) and LOST_PEER.search(str(error)):
             _fail("another rank has died; run the same command to resume from the last checkpoint")
         _leave_peers(error)
