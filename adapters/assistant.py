@@ -10,6 +10,7 @@ from adapters.routing import Profile, read_profile
 from adapters.store import open_adapter
 from adapters.switchboard import LoadedAdapter, Switchboard
 from adapters.tasks import Input, Task, load_task
+from gpt.errors import GraftError
 from gpt.generate.engine import CACHE_SHARE, Engine
 from gpt.generate.sampling import Sampling
 from gpt.generate.weights import compact_weights, narrow_weights
@@ -44,6 +45,8 @@ class Voice:
 
     def sampling_with(self, **settings: Any) -> Sampling:
         """The task's defaults, changed by the settings that are not None."""
+        if unknown := settings.keys() - (known := vars(self.sampling)).keys():
+            raise GraftError(f"{min(unknown)} is not one of {', '.join(known)}")
         return replace(self.sampling, **{k: v for k, v in settings.items() if v is not None})
 
     def parse(self, text: str) -> dict[str, str]:

@@ -1,11 +1,12 @@
 """Scoring a model or an adapter on a task's examples."""
 
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from adapters.assistant import Assistant, Voice
-from adapters.exchange import Exchange
+from adapters.exchange import Exchange, run_exchanges
 from adapters.fitting import Fitter
 from adapters.manifest import template_of
 from adapters.retrieval.passages import Search
@@ -13,8 +14,8 @@ from adapters.tasks import Example, Message, Task
 from adapters.template import trim
 from gpt.errors import GraftError
 from gpt.evaluation.likelihood import mean_loss, mean_with_error
-from gpt.generate.engine import Engine, PromptTooLongError
-from gpt.generate.request import Generation, Request
+from gpt.generate.engine import PromptTooLongError
+from gpt.generate.request import Request
 from gpt.generate.sampling import Sampling
 
 
@@ -33,20 +34,6 @@ def _fitted_request(example: Example, fitter: Fitter, sampling: Sampling, voice:
     answer = Message("assistant", example.answers[0])
     ids = fitter.template.encode([*prompt, answer], fitter.tokenizer)[0]
     return Request(ids[:start], sampling, voice.adapter, reference=ids[start : context + 1])
-
-
-def _finish(engine: Engine, exchanges: dict[int, Exchange]) -> dict[int, Generation]:
-    """Each one's last round."""
-    last: dict[int, Generation] = {}
-    while exchanges:
-        started = {}
-        for index, exchange in exchanges.items():
-            with suppress(PromptTooLongError):
-                started[index] = engine.submit(exchange.request())
-        engine.complete([])
-        last |= started
-        exchanges = {i: exchanges[i] for i in started if exchanges[i].run_tools(last[i].text)}
-    return last
 
 
 def evaluate_task(
@@ -77,7 +64,8 @@ def evaluate_task(
     engine.complete([])
     losses = [generation.reference_loss for generation in generations.values()]
     counts = [len(generation.request.reference) for generation in generations.values()]
-    generations |= _finish(engine, exchanges)
+    deque(run_exchanges(engine, [*exchanges.values()], PromptTooLongError), maxlen=0)
+    generations |= {index: e.generation for index, e in exchanges.items() if e.generation}
     if not generations:
         raise GraftError(f"no example's question fits the model's {engine.context} tokens")
 
@@ -88,11 +76,8 @@ def evaluate_task(
         for index, generation in generations.items()
     ]
     too_long = len(examples) - len(scores)
-    metrics: dict[str, float] = {
-        "examples": len(examples),
-        "left_out": left_out,
-        "too_long": too_long,
-    }
+    metrics: dict[str, float] = {"examples": len(examples), "left_out": left_out}
+    metrics["too_long"] = too_long
     for name in dict.fromkeys(name for score in scores for name in score):
         values = [score[name] for score in scores if name in score]
         metrics |= mean_with_error(name, values + [0.0] * too_long * (len(values) == len(scores)))

@@ -138,15 +138,6 @@ def _placed(error: Exception, record: Record) -> GraftError:
     return GraftError(f"{record.place}: {cause}")
 
 
-def read_examples(
-    task: Task,
-    sources: Sequence[str],
-    chosen_columns: Mapping[str, str | None] | None = None,
-    answers: str | None = None,
-) -> Iterator[Example]:
-    return iter(ExampleReader(task, sources, chosen_columns, answers))
-
-
 def split_by_group(
     items: Sequence[T], groups: Sequence[str], fractions: Sequence[float], seed: int
 ) -> tuple[list[T], list[T], list[T]]:

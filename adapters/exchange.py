@@ -1,11 +1,12 @@
 """One query and its reply: from a task's prompt to the engine's request, and round by round
 through the tools that the reply calls."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from adapters.assistant import Voice
-from adapters.fitting import Fitter
+from adapters.fitting import Fitter, without_oldest_turn
 from adapters.manifest import template_of
 from adapters.tasks import Message, Query, Source, Task
 from adapters.tools.base import installed_functions, run_call
@@ -13,7 +14,7 @@ from adapters.tools.calls import read_calls
 from adapters.tools.grammar import constraint_for
 from gpt.errors import GraftError
 from gpt.generate.engine import Engine, PromptTooLongError
-from gpt.generate.request import Request, continuation_prompt
+from gpt.generate.request import Generation, Request, continuation_prompt
 from gpt.generate.sampling import Sampling
 
 MAX_PROMPT_CHARS = 1_000_000
@@ -45,10 +46,17 @@ class Exchange:
     unread: int = 0
     """Earlier messages that the task has no place for."""
     rounds: int = 0
+    generation: Generation | None = None
     _sources: Sequence[Source] = field(default=(), init=False)
 
     def __post_init__(self) -> None:
         self.task = self.task or self.voice.task
+
+    def __iter__(self) -> Iterator[Request]:
+        """The tool loop. Whoever runs a round's request puts the result in `generation`."""
+        yield self.request()
+        while self.generation and self.run_tools(self.generation.text):
+            yield self.request()
 
     def request(self) -> Request:
         """For the next round."""
@@ -69,15 +77,22 @@ class Exchange:
             return fitter.length(messages) <= room
 
         prompt = self.task.compose(query, fits)
-        while self.may_forget and query.history and not fits(prompt.messages):
-            later = (i for i, (role, _) in enumerate(query.history) if i and role == "user")
-            query = replace(query, history=query.history[next(later, len(query.history)) :])
+        while self.may_forget and not fits(prompt.messages):
+            if not (shorter := without_oldest_turn([*query.history, Message("user", "")])):
+                break
+            query = replace(query, history=shorter[:-1])
             prompt, self.forgotten = self.task.compose(query, fits), self.forgotten + 1
         self.query, self._sources = query, prompt.sources
         self.unread = len(set(query.history) - set(prompt.messages))
         constraint = constraint_for(prompt.grammar, tokenizer) if prompt.grammar else None
         prompt_ids = template.encode(prompt.messages, tokenizer)[0]
         return Request(prompt_ids, self.sampling, self.voice.adapter, constraint)
+
+    @property
+    def answer(self) -> str:
+        if self.generation and self.generation.finish_reason == "error":
+            raise GraftError("the model's numbers overflowed: try --dtype float32")
+        return self.generation.text if self.generation else ""
 
     def sources(self, answer: str) -> Sequence[Source]:
         return self.task.cite(answer, self._sources) if self.task else ()
@@ -95,3 +110,17 @@ class Exchange:
         steps = [*query.steps, Message("assistant", answer), *results]
         self.query = replace(query, steps=steps, must_call=False)
         return True
+
+
+def run_exchanges(
+    engine: Engine, exchanges: Sequence[Exchange], *skipping: type[Exception]
+) -> Iterator[None]:
+    """Run them as one batch, and yield after each step. An error in `skipping` ends just its own."""
+    going = [(exchange, iter(exchange)) for exchange in exchanges]
+    while going:
+        begun, going = going, []
+        for exchange, rounds in begun:
+            with suppress(StopIteration, *skipping):
+                exchange.generation = engine.submit(next(rounds))
+                going.append((exchange, rounds))
+        yield from engine.steps()

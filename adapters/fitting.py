@@ -16,6 +16,12 @@ MAX_CHARS_PER_TOKEN = 32
 """Text longer than this many characters for each token of room is not worth tokenizing."""
 
 
+def without_oldest_turn(messages: Sequence[Message]) -> list[Message] | None:
+    """A system message stays. None if only one message of the user's is left."""
+    turns = [index for index, message in enumerate(messages) if message.role == "user"]
+    return [*messages[: turns[0]], *messages[turns[1] :]] if len(turns) > 1 else None
+
+
 @dataclass(frozen=True)
 class Fitter:
     template: ChatTemplate
@@ -36,10 +42,9 @@ class Fitter:
         """The prompt in at most `room` tokens, with its passage cut to the part near `around`."""
         messages = list(example.prompt)
         while self.length(messages) > room:
-            turns = [index for index, message in enumerate(messages) if message.role == "user"]
-            if len(turns) < 2:
+            if not (shorter := without_oldest_turn(messages)):
                 return self._cut_passage(messages, example.passage, room, around)
-            del messages[turns[0] : turns[1]]
+            messages = shorter
         return messages
 
     def _cut_passage(

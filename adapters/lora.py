@@ -19,12 +19,22 @@ def block_linears(model: GPT) -> dict[str, Any]:
     return {name: module for name, module in modules if name.endswith("_proj")}
 
 
-def _add_in_place(layer: Any, x: Tensor) -> Tensor:
+def add_low_rank(out: Tensor, x: Tensor, down: Tensor, up: Tensor, scale: float = 1) -> Tensor:
+    """`out + scale * x @ down.T @ up`, in place, or with a pair of matrices for each row's token."""
+    if down.ndim == 3:  # as sums, for which the compiler reads the adapters' tables in place
+        return out + (up * (down * x).sum(-1, keepdim=True)).sum(1, keepdim=True)
+    inner = x.flatten(0, -2) @ down.T
+    out.flatten(0, -2).addmm_(inner if scale == 1 else inner * scale, up)
+    return out
+
+
+def _forward(layer: Any, x: Tensor) -> Tensor:
     """peft's sum, without its three further passes over the layer's output."""
-    rows = x.flatten(0, -2)
-    inner = layer.lora_A["default"](layer.lora_dropout["default"](rows)) * layer.scaling["default"]
-    out = layer.base_layer(rows).addmm_(inner, layer.lora_B["default"].weight.T)
-    return out.unflatten(0, x.shape[:-1])
+    rows, (down, up) = x.flatten(0, -2), (m["default"].weight for m in (layer.lora_A, layer.lora_B))
+    dropped, scale = layer.lora_dropout["default"](rows), layer.scaling["default"]
+    return add_low_rank(layer.base_layer(rows), dropped, down, up.T, scale).unflatten(
+        0, x.shape[:-1]
+    )
 
 
 def add_lora(model: GPT, config: LoraConfig, base_name: str) -> Any:
@@ -42,7 +52,7 @@ def add_lora(model: GPT, config: LoraConfig, base_name: str) -> Any:
     peft.inject_adapter_in_model(settings, model)
     for layer in model.modules():
         if isinstance(layer, peft.tuners.lora.Linear) and not settings.use_dora:
-            layer.forward = MethodType(_add_in_place, layer)
+            layer.forward = MethodType(_forward, layer)
     settings.task_type, settings.base_model_name_or_path = peft.TaskType.CAUSAL_LM, base_name
     return settings
 

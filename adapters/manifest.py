@@ -8,7 +8,7 @@ from adapters.template import ChatTemplate
 from gpt.files import DamagedFileError, read_versioned, write_versioned
 
 FORMAT_VERSION = 1
-MANIFEST_FILE = "graft-tuning.json"
+MANIFEST_FILE, ROUTING_FILE = "graft-tuning.json", "graft-routing.json"
 
 
 @dataclass(frozen=True)

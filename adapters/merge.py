@@ -12,8 +12,7 @@ import torch
 from safetensors.torch import save_file
 
 from adapters import lora
-from adapters.manifest import Manifest
-from adapters.routing import read_profile
+from adapters.manifest import ROUTING_FILE, Manifest
 from adapters.store import StoredAdapter, open_adapter
 from adapters.updates import layer_updates
 from gpt.data.sources import public_name
@@ -38,8 +37,8 @@ def merged_model(base: StoredModel, adapter: StoredAdapter | None) -> GPT:
 def copy_tuning(source: Path, manifest: Manifest, target: Path) -> None:
     """What says how to prompt a tuned model, and when `auto` should."""
     manifest.write(target)
-    if profile := read_profile(source):
-        profile.write(target)
+    if (source / ROUTING_FILE).exists():
+        shutil.copyfile(source / ROUTING_FILE, target / ROUTING_FILE)
 
 
 def copy_adapter(adapter: StoredAdapter, manifest: Manifest, target: Path) -> None:

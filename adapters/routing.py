@@ -17,12 +17,12 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from adapters.manifest import ROUTING_FILE
 from adapters.tasks import Example, Task, load_task
 from adapters.tasks.questions import SIGN_OFF_CHARS, find_question, is_spoken
 from gpt.files import DamagedFileError, read_versioned, write_versioned
 
 FORMAT_VERSION = 1
-ROUTING_FILE = "graft-routing.json"
 MAX_EXAMPLES = 5000
 LENGTHS = (100, 200, 350)
 """In characters."""

@@ -15,13 +15,14 @@ from adapters.manifest import Manifest, read_manifest, template_of
 from adapters.tasks import load_task
 from adapters.template import ChatTemplate
 from gpt.data.batches import Row
+from gpt.data.notes import say
 from gpt.data.sources import public_name
 from gpt.model.store import WEIGHTS_FILE, StoredModel, describe_model, open_model
 from gpt.train.checkpoints import Progress
 from gpt.train.job import Job
-from gpt.train.monitor import say
 from gpt.train.run import train
 from gpt.train.world import join_world
+from launch.recipes import Overrides, load_config
 
 TEST_FILE = "test.jsonl"
 SAMPLES = 2
@@ -103,9 +104,9 @@ def fine_tune(config: SftConfig) -> Progress:
     return train(lambda: fine_tuning_job(tuning), tuning.config)
 
 
-def dry_run(config: SftConfig) -> str:
+def dry_run(recipe: str, overrides: Overrides) -> str:
     """What a run would train on, without loading the model or writing anything."""
-    config, base, _, dataset = open_tuning(config)
+    config, base, _, dataset = open_tuning(load_config(SftConfig, recipe, overrides))
     settings, lengths = config.train, [row.length for row in dataset.train]
     feed = ExampleFeed(dataset, settings.batch_tokens, None, config.run.seed)
     row = dataset.train[0]

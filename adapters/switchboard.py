@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from adapters.lora import block_linears
+from adapters.lora import add_low_rank, block_linears
 from adapters.store import StoredAdapter
 from adapters.updates import LayerUpdate, layer_updates
 from gpt.generate.cache import power_of_two
@@ -63,17 +63,12 @@ class AdaptedLinear(nn.Module):
         out, places, tables = self.base(x), self.selection.places, self.tables
         if places is None:
             return out
-        if places.ndim == 1:
-            down, up = (table.index_select(0, places[1:]) for table in (tables.down, tables.up))
-            out.view(-1, out.size(-1)).addmm_(x.flatten(0, -2) @ down.T, up)
-            return self._stretch(out, tables.up[places[:1]]) if self.selection.has_gain else out
-        # One token a row. The compiler reads the tables in place for this, and copies nothing.
-        gain, own = places[0], places[1:].T
-        inner = (tables.down[own] * x).sum(-1, keepdim=True)
-        update = (tables.up[own] * inner).sum(1, keepdim=True)
-        return self._stretch(out + update, tables.up[gain][:, None])
-
-    def _stretch(self, out: Tensor, extra: Tensor) -> Tensor:
+        is_shared = places.ndim == 1
+        own, gain = (places[1:], places[:1]) if is_shared else (places[1:].T, places[0])
+        out = add_low_rank(out, x, tables.down[own], tables.up[own])
+        if is_shared and not self.selection.has_gain:
+            return out
+        extra = tables.up[gain][:, None]
         return out + extra * (out if self.base.bias is None else out - self.base.bias)
 
 

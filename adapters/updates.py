@@ -39,10 +39,11 @@ def layer_updates(adapter: StoredAdapter, linears: dict[str, nn.Linear]) -> dict
         if (down.shape, up.shape) != wanted:
             raise GraftError(f"the adapter {adapter.name} does not fit this model, at {name}")
         up, gain = up * adapter.scale, weights.pop(f"{name}.lora_magnitude_vector", None)
-        if gain is not None:
-            gain = gain / (linear.weight.float().cpu() + up @ down).norm(dim=1)
         # Copies, since the tensors are views of a file that may be overwritten.
-        updates[name] = LayerUpdate(down.clone(), up.T.contiguous(), gain)
+        updates[name] = plain = LayerUpdate(down.clone(), up.T.contiguous(), None)
+        if gain is not None:
+            lengths = plain.merged(linear.weight.float().cpu()).norm(dim=1)
+            updates[name] = LayerUpdate(plain.down, plain.up, gain / lengths)
     if weights or not updates:
         extra = min(weights, default="no weights")
         raise GraftError(f"the adapter {adapter.name} does not fit this model: it has {extra}")

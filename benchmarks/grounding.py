@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from adapters.examples import read_examples
+from adapters.examples import ExampleReader
 from adapters.tasks import load_task
 from benchmarks.common import GRAFT, SMOLLM, data, remembered, report, timed
 from gpt.run_folder import read_metrics
@@ -43,7 +43,7 @@ def rag_exams(folder: Path, answers: int, qa_adapter: str | None) -> dict[str, l
         ],
     }
     if qa_adapter:
-        records = (example.record for example in read_examples(load_task("qa"), [str(xquad)]))
+        records = (example.record for example in ExampleReader(load_task("qa"), [str(xquad)]))
         blind = folder / "closed-book.json"
         blind.write_text(json.dumps([{**record, "context": "Unknown."} for record in records]))
         asking = ["--task=qa", "--adapter", qa_adapter, f"--limit={answers}", "--data"]

@@ -5,7 +5,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from adapters.examples import read_examples
+from adapters.examples import ExampleReader
 from adapters.retrieval.store import open_index
 from adapters.tasks import load_task
 from benchmarks.common import GRAFT, data, report, timed
@@ -13,7 +13,7 @@ from benchmarks.common import GRAFT, data, report, timed
 
 def main(folder: Path) -> None:
     questions = [data("squad_v2_train.json.gz"), data("xquad_test.json")]
-    examples = list(read_examples(load_task("qa"), [str(questions[1])]))
+    examples = list(ExampleReader(load_task("qa"), [str(questions[1])]))
     rows = []
     for name, sources in (("SQuAD and XQuAD", questions), ("Wikipedia", [data("wikipedia")])):
         building = timed(GRAFT, "index", *sources, "--out", folder / name)

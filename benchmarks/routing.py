@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from adapters.examples import read_examples, split_by_group
+from adapters.examples import ExampleReader, split_by_group
 from adapters.routing import Profile, Router
 from adapters.tasks import Example, load_task
 from benchmarks.common import data, report
@@ -22,7 +22,7 @@ PHRASINGS = json.loads(Path(__file__).with_name("phrasings.json").read_bytes())
 
 
 def examples_of(task: str, name: str) -> list[Example]:
-    return [e for e in read_examples(load_task(task), [str(data(name))]) if not e.is_blank]
+    return [e for e in ExampleReader(load_task(task), [str(data(name))]) if not e.is_blank]
 
 
 def typed(task: str, examples: Sequence[Example], phrasings: Sequence[str]) -> list[str]:

@@ -5,7 +5,7 @@ class GraftError(Exception):
     """A problem that the user can fix. The message is one line and names the cause."""
 
 
-class Interrupted(BaseException):
+class Interrupted(KeyboardInterrupt):
     """A signal stopped the run, after a checkpoint."""
 
     def __init__(self, signal_number: int) -> None:

@@ -6,9 +6,10 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option, Typer
+from typer import Argument, Exit, Option, Typer
 
-from launch.exits import exiting_cleanly
+import graft
+from launch.exits import exiting_as_signalled, exiting_cleanly
 
 app = Typer(
     help="Train a GPT, graft LoRA adapters onto it, and serve them all from one page.",
@@ -33,6 +34,19 @@ Int8 = Annotated[bool, Option("--int8", help="8-bit weights: smaller, and a litt
 Port = Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")]
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print("graft", version("graft-gpt"))
+        raise Exit
+
+
+@app.callback()
+def options(version: Annotated[bool, Option("--version", callback=_print_version)] = False) -> None:
+    pass
+
+
 @app.command()
 def demo(
     serve: Annotated[bool, Option(help="Open the page afterwards.")] = True,
@@ -41,8 +55,9 @@ def demo(
 ) -> None:
     """Train a toy model and three adapters, with no download and no GPU."""
     from launch.demo import run_demo
+    from launch.pipeline import Pipeline
 
-    run_demo(folder, port, serve=serve)
+    run_demo(Pipeline(app, "demo", [f"dir={folder}", f"vars.port={port}"]), serve=serve)
 
 
 @app.command(hidden=True)
@@ -62,7 +77,7 @@ def run(
     """Go from raw data to a served model. Run it again to resume."""
     from launch.pipeline import Pipeline
 
-    stages = Pipeline(pipeline, overrides or [])
+    stages = Pipeline(app, pipeline, overrides or [])
     stages.work()
     print(f"\nthe report is {stages.report()}", flush=True)
     if serve:
@@ -114,13 +129,8 @@ def plan(
 @app.command()
 def pretrain(config: Recipe, overrides: Overrides = None, local_rank: LocalRank = 0) -> None:
     """Train a model on text. Run it again to resume."""
-    from gpt.config import PretrainConfig
-    from launch.recipes import load_config
-
-    settings = load_config(PretrainConfig, config, overrides or [])
-    from gpt.train.pretrain import pretrain
-
-    pretrain(settings)
+    with exiting_as_signalled():
+        graft.pretrain(config, overrides or [], progress=False)
 
 
 @app.command()
@@ -131,16 +141,13 @@ def sft(
     local_rank: LocalRank = 0,
 ) -> None:
     """Fine-tune an adapter or a whole model on examples. Run it again to resume."""
-    from adapters.config import SftConfig
-    from launch.recipes import load_config
-
-    settings = load_config(SftConfig, config, overrides or [])
-    from adapters import sft
-
     if dry_run:
-        print(sft.dry_run(settings))
-    else:
-        sft.fine_tune(settings)
+        from adapters.sft import dry_run as describe
+
+        print(describe(config, overrides or []))
+        return
+    with exiting_as_signalled():
+        graft.sft(config, overrides or [], progress=False)
 
 
 @app.command("eval")
@@ -164,12 +171,12 @@ def evaluate(
     out: Annotated[Path | None, Option(help="A JSON file for the scores and all answers.")] = None,
 ) -> None:
     """Score a model or an adapter, or compare several."""
-    from launch.asking import search_in
-    from launch.scoring import Exam, check_scores_file, save, show
+    from launch.score_files import check_scores_file, save, show
+    from launch.scoring import Exam
 
     if out:
         check_scores_file(out, [data, answers or data])
-    exam = Exam(task, data, limit, answers, search_in(index), tools, dtype, int8, window)
+    exam = Exam(task, data, limit, answers, index, tools, dtype, int8, window)
     results = exam.compare(model, adapter or [], versus or [], with_base)
     if out:
         save(results, out)
@@ -198,22 +205,16 @@ def generate(
     int8: Int8 = False,
 ) -> None:
     """Continue a text, or answer through an adapter. Sampling defaults to the task's."""
-    from adapters.assistant import Assistant
-    from launch.asking import print_answer, search_in
-
-    assistant = Assistant(model, dtype, int8)
-    voice = assistant.load_voice(adapter)
-    sampling = voice.sampling_with(
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
-        max_new_tokens=max_new_tokens,
-        stop=stop or None,
-        seed=seed,
+    given = dict(locals())
+    sampling = {
+        k: given[k] for k in given.keys() - {"model", "prompt", "adapter", "index", "dtype", "int8"}
+    }
+    loaded = graft.load(
+        model, {"it": adapter} if adapter else {}, index=index, dtype=dtype, int8=int8
     )
-    print_answer(assistant.engine, voice, prompt, sampling, search_in(index))
+    for piece in loaded.stream(prompt, "it" if adapter else "base", **sampling):
+        print(piece, end="", flush=True)
+    print()
 
 
 @app.command("index")

@@ -1,7 +1,6 @@
 """`graft demo`: the pipeline of that name, and what its scores come to."""
 
 import json
-from pathlib import Path
 
 from launch.pipeline import Pipeline
 
@@ -13,8 +12,7 @@ or see what pretraining your own takes:
   graft plan --config 3080ti-164m --card 3080ti"""
 
 
-def run_demo(folder: Path, port: int, *, serve: bool) -> None:
-    pipeline = Pipeline("demo", [f"dir={folder}", f"vars.port={port}"])
+def run_demo(pipeline: Pipeline, *, serve: bool) -> None:
     pipeline.work()
     print(f"\n{'held-out score':28}{'before':>8}{'after':>8}")
     for name, metric in METRICS.items():

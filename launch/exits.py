@@ -38,11 +38,17 @@ def _fail(message: str) -> NoReturn:
 
 
 @contextmanager
-def exiting_cleanly() -> Iterator[None]:
+def exiting_as_signalled() -> Iterator[None]:
     try:
         yield
     except Interrupted as interruption:
         sys.exit(128 + interruption.signal_number)
+
+
+@contextmanager
+def exiting_cleanly() -> Iterator[None]:
+    try:
+        yield
     except GraftError as error:
         _fail(str(error))
     except OSError as error:

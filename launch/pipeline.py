@@ -16,6 +16,7 @@ from typing import Any, Literal
 
 import torch
 from pydantic import PositiveInt
+from typer import Typer
 from typer.main import get_command
 
 from adapters.config import SftConfig
@@ -26,8 +27,8 @@ from gpt.errors import GraftError
 from gpt.files import digest, locked, read_versioned, write_versioned
 from gpt.outputs import check_output, record_output, unused_path
 from gpt.section import Section
-from launch.cli import app
 from launch.recipes import check, load_config, read_recipe
+from launch.report import write_report
 from launch.scoring import Exam
 
 FORMAT_VERSION = 1
@@ -72,7 +73,7 @@ class Stage:
         return [[str(file), file.stat().st_size, file.stat().st_mtime_ns] for file in sorted(files)]
 
 
-def _read_stage(name: str, line: str, values: dict[str, str]) -> Stage:
+def _read_stage(app: Typer, name: str, line: str, values: dict[str, str]) -> Stage:
     """Checked now, so that a slip in the last stage does not wait for the first to train."""
 
     def fill(found: re.Match[str]) -> str:
@@ -109,9 +110,9 @@ def _die_with_parent() -> None:
 
 
 class Pipeline:
-    def __init__(self, name: str, overrides: Sequence[str] = ()) -> None:
+    def __init__(self, app: Typer, name: str, overrides: Sequence[str] = ()) -> None:
         config = check(PipelineConfig, read_recipe(name, overrides, "pipelines"))
-        self.folder = config.dir.expanduser()
+        self.app, self.folder = app, config.dir.expanduser()
         self.ranks = max(1, torch.cuda.device_count()) if config.gpus == "all" else config.gpus
         self.stages = list(self._read_stages(config))
         if any(stage.command == "serve" for stage in self.stages[:-1]):
@@ -123,7 +124,7 @@ class Pipeline:
         for name, line in config.stages.items():
             try:
                 if line is not None:
-                    yield _read_stage(name, line, values)
+                    yield _read_stage(self.app, name, line, values)
             except Exception as error:  # the parser of commands has errors of its own
                 message = getattr(error, "format_message", error.__str__)()
                 raise GraftError(f"stage {name}: {message}") from None
@@ -189,17 +190,19 @@ class Pipeline:
         )
 
     def report(self) -> Path:
-        from launch.report import write_report  # which imports this module
-
         self._check_report()
-        path = write_report(self)
+        done = [(s.name, s.command, s.output) for s in self.stages if s.command != "serve"]
+        seconds = {name: self.state[name]["seconds"] for name, _, _ in done}
+        write_report(path := self.folder / REPORT_FILE, done, seconds)
         record_output(path, path.read_bytes())
         return path
 
     def _execute(self, stage: Stage) -> None:
         ranks = self.ranks if stage.command in TRAINING else 1
         if ranks == 1 and not torch.cuda.is_available():
-            if app(stage.words, standalone_mode=False):  # typer turns Ctrl-C into a return value
+            if self.app(
+                stage.words, standalone_mode=False
+            ):  # typer turns Ctrl-C into a return value
                 raise KeyboardInterrupt
             return
         # A process for each stage gives all of a GPU's memory back.
@@ -218,4 +221,4 @@ class Pipeline:
 
     def serve(self) -> None:
         if self.stages and self.stages[-1].command == "serve":
-            app(self.stages[-1].words, standalone_mode=False)
+            self.app(self.stages[-1].words, standalone_mode=False)

@@ -1,6 +1,6 @@
 """From a recipe and `key=value` overrides to a checked config."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from importlib.resources import files
 from pathlib import Path
@@ -11,6 +11,8 @@ from pydantic import BaseModel, ValidationError
 
 from gpt.errors import GraftError
 
+Overrides = Mapping[str, Any] | Sequence[str | tuple[str, Any]]
+"""Dotted keys with their values, or `key=value` as on the command line."""
 Config = TypeVar("Config", bound=BaseModel)
 
 
@@ -34,7 +36,7 @@ def shipped_recipes(*folder: str) -> list[str]:
     return sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
 
 
-def read_recipe(recipe: str, overrides: Sequence[str] = (), *folder: str) -> dict[str, Any]:
+def read_recipe(recipe: str, overrides: Overrides = (), *folder: str) -> dict[str, Any]:
     """The keys of a file or shipped recipe, with `overrides` applied."""
     shipped = shipped_recipes(*folder)
     if Path(recipe).is_file():
@@ -53,12 +55,26 @@ def read_recipe(recipe: str, overrides: Sequence[str] = (), *folder: str) -> dic
     if not isinstance(keys, dict):
         raise GraftError(f"{recipe} must hold sections such as `run:` and `data:`")
     keys = {section: value for section, value in keys.items() if value is not None}
-    for override in overrides:
-        _apply(keys, override)
+    for path, value in as_overrides(overrides):
+        _apply(keys, path, value)
     return keys
 
 
-def _apply(keys: dict[str, Any], override: str) -> None:
+def as_overrides(overrides: Overrides) -> list[tuple[str, Any]]:
+    pairs = overrides.items() if isinstance(overrides, Mapping) else overrides
+    return [
+        _parse(pair) if isinstance(pair, str) else (pair[0], _as_text(pair[1])) for pair in pairs
+    ]
+
+
+def _as_text(value: Any) -> Any:
+    """Paths become text, as they would be in a recipe."""
+    if isinstance(value, list | tuple):
+        return list(map(_as_text, value))
+    return str(value) if isinstance(value, Path) else value
+
+
+def _parse(override: str) -> tuple[str, Any]:
     path, equals, text = override.partition("=")
     if not (equals and path):
         raise GraftError(f"{override}: write a setting as key=value, such as train.max_steps=100")
@@ -68,6 +84,10 @@ def _apply(keys: dict[str, Any], override: str) -> None:
             value = yaml.load(text, _Loader)
         except yaml.YAMLError:
             raise GraftError(f"{override}: not a valid list or mapping") from None
+    return path, value
+
+
+def _apply(keys: dict[str, Any], path: str, value: Any) -> None:
     *sections, last = path.split(".")
     for section in sections:
         keys[section] = keys.get(section) or {}
@@ -107,5 +127,5 @@ def check(kind: type[Config], keys: dict[str, Any]) -> Config:
         raise GraftError(f"{key}: {message}{given}") from None
 
 
-def load_config(kind: type[Config], recipe: str, overrides: Sequence[str] = ()) -> Config:
+def load_config(kind: type[Config], recipe: str, overrides: Overrides = ()) -> Config:
     return check(kind, read_recipe(recipe, overrides))

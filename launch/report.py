@@ -9,8 +9,7 @@ from urllib.parse import quote
 
 from gpt.files import write_text
 from gpt.run_folder import PLOT_FILE, read_metrics
-from launch.pipeline import REPORT_FILE, TRAINING, Pipeline
-from launch.scoring import SHOWN_ANSWERS, cell, metric_names
+from launch.score_files import SHOWN_ANSWERS, cell, metric_names
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -40,18 +39,18 @@ def _scores(path: Path) -> Iterator[str]:
         yield "\n".join(f"    {name}: {text!r}" for name, text in texts)
 
 
-def write_report(pipeline: Pipeline) -> Path:
-    stages = [stage for stage in pipeline.stages if stage.command != "serve"]
-    seconds = {stage.name: pipeline.state[stage.name]["seconds"] for stage in stages}
+def write_report(
+    path: Path, stages: Sequence[tuple[str, str, Path | None]], seconds: dict[str, float]
+) -> None:
+    """Each stage is its name, its command and its output."""
     times = [*seconds.items(), ("all", sum(seconds.values()))]
     parts = [
         "# Report",
         _table(["stage", "time"], [[name, str(timedelta(seconds=round(s)))] for name, s in times]),
     ]
-    for stage in stages:
-        if stage.output and stage.command in TRAINING:
-            parts += [f"## {stage.name}", *_training(stage.output, pipeline.folder)]
-        elif stage.output and stage.command == "eval":
-            parts += [f"## {stage.name}", *_scores(stage.output)]
-    write_text(path := pipeline.folder / REPORT_FILE, "\n\n".join(parts) + "\n")
-    return path
+    for name, command, output in stages:
+        if output and command in ("pretrain", "sft"):
+            parts += [f"## {name}", *_training(output, path.parent)]
+        elif output and command == "eval":
+            parts += [f"## {name}", *_scores(output)]
+    write_text(path, "\n\n".join(parts) + "\n")

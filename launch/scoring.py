@@ -1,32 +1,24 @@
-"""`graft eval`: one task on several models and adapters, and the table of their results."""
+"""One task, of any kind, on several models and adapters."""
 
-import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice, repeat
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
 from adapters.assistant import BASE, Assistant
 from adapters.evaluation import TaskResult, evaluate_task
 from adapters.examples import ExampleReader
 from adapters.groups import sample_groups
 from adapters.retrieval.passages import Search
+from adapters.retrieval.store import open_index
 from adapters.tasks import Example, load_task, task_names
 from gpt.data.notes import note
 from gpt.errors import GraftError
 from gpt.evaluation.benchmarks import lambada, multiple_choice
 from gpt.evaluation.perplexity import perplexity
-from gpt.files import write_text
-from gpt.outputs import check_output
 
-SHOWN_ANSWERS = 3
 TOOL_CHOICES: dict[str, dict[str, Any]] = {
     "auto": {},
     "none": {"functions": ()},
@@ -46,7 +38,7 @@ class Exam:
     data: str
     limit: int | None = None
     answers: str | None = None
-    search: Search | None = None
+    index: str | Path | None = None
     tools: str = "auto"
     dtype: str = "auto"
     int8: bool = False
@@ -59,6 +51,10 @@ class Exam:
             raise GraftError(f"--tools is one of {', '.join(TOOL_CHOICES)}")
         if self.window and self.task != "perplexity":
             raise GraftError("--window is for --task perplexity")
+
+    @cached_property
+    def search(self) -> Search | None:
+        return open_index(Path(self.index)).search if self.index else None
 
     @cached_property
     def _selection(self) -> tuple[list[Example], int]:
@@ -120,68 +116,3 @@ class Exam:
         paths = [name or BASE for name in (*chosen, *others)]
         short = [Path(path).name for path in paths]
         return dict(zip(short if len(set(short)) == len(short) else paths, results, strict=True))
-
-
-def check_scores_file(path: Path, inputs: Sequence[str] = ()) -> None:
-    """Refuse a `path` that holds anything but what `save` wrote."""
-
-    def is_scores(text: str) -> bool:
-        with suppress(AttributeError, TypeError):
-            results = json.loads(text).values()
-            return bool(results) and all(
-                result.keys() == {"metrics", "answers"}
-                and all(
-                    row.keys() == {"prompt", "references", "answer"} for row in result["answers"]
-                )
-                for result in results
-            )
-        return False
-
-    way_on = "it holds no scores that may be replaced, so choose another --out"
-    check_output(path, is_scores, way_on, inputs)
-
-
-def save(results: dict[str, TaskResult], path: Path) -> None:
-    """Each one's metrics, and all its answers beside their prompts and references."""
-    content = {
-        name: {
-            "metrics": result.metrics,
-            "answers": [
-                {"prompt": e.prompt[-1].content, "references": e.answers, "answer": answer}
-                for e, answer in result.answers
-            ],
-        }
-        for name, result in results.items()
-    }
-    check_scores_file(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_text(path, json.dumps(content, indent=2) + "\n")
-
-
-def cell(metrics: dict[str, float], name: str) -> str:
-    if name not in metrics:
-        return ""
-    if isinstance(metrics[name], int):
-        return f"{metrics[name]:,}"
-    error = metrics.get(f"{name}_stderr")
-    return f"{metrics[name]:,.2f}" + ("" if error is None else f" ± {error:,.2f}")
-
-
-def metric_names(columns: Sequence[dict[str, float]]) -> list[str]:
-    names = dict.fromkeys(name for metrics in columns for name in metrics)
-    return [name for name in names if not name.endswith("_stderr")]
-
-
-def show(results: dict[str, TaskResult]) -> None:
-    first, table = next(iter(results.values())), Table("")
-    for name in results:
-        table.add_column(Text(name), justify="right")
-    for metric in metric_names([result.metrics for result in results.values()]):
-        table.add_row(Text(metric), *(cell(result.metrics, metric) for result in results.values()))
-    Console().print(table)
-    width = max(map(len, [*results, "reference"])) + 2
-    for index, (example, _) in enumerate(first.answers[:SHOWN_ANSWERS]):
-        print(f"\n{'prompt':{width}}{example.prompt[-1].content[-200:]!r}")
-        print(f"{'reference':{width}}{example.answers[0]!r}")
-        for name, result in results.items():
-            print(f"{name:{width}}{result.answers[index][1]!r}")

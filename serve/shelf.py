@@ -4,78 +4,20 @@ import json
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from threading import Event, Thread
 from typing import Any
 
-from adapters.assistant import BASE, Assistant, Voice
-from adapters.retrieval.index import Index
+from adapters.assistant import BASE, Assistant
+from adapters.catalog import AUTO, Catalog
 from adapters.retrieval.store import open_index
-from adapters.routing import Route, Router
 from adapters.store import adapter_folders
 from gpt.errors import GraftError
 from gpt.hardware import release_threads
 from gpt.run_folder import read_metrics, result_of
 
-AUTO = "auto"
 SAMPLES_FILE = "samples.json"
 POLL_SECONDS = 0.5
-
-
-class UnknownModelError(GraftError):
-    pass
-
-
-@dataclass(frozen=True)
-class Catalog:
-    """What is served at one moment. A request keeps what it began with, whatever changes."""
-
-    voices: Mapping[str, Voice]
-    curves: Mapping[str, list[dict[str, Any]]] = field(default_factory=dict)
-    index: Index | None = None
-    version: int = 0
-
-    @property
-    def names(self) -> list[str]:
-        return [AUTO, *sorted(self.voices.keys() - {BASE}), BASE]
-
-    def _first(self, task: str) -> str | None:
-        tuned = (
-            name for name in self.names[1:] if (m := self.voices[name].manifest) and m.task == task
-        )
-        return next(tuned, None)
-
-    @cached_property
-    def _routers(self) -> list[Router]:
-        """Without and with the adapters that need documents."""
-        return [
-            Router(
-                {
-                    name: (voice.manifest.task, voice.profile)
-                    for name, voice in self.voices.items()
-                    if voice.manifest and voice.profile and voice.task
-                    if can_search or not voice.task.uses_search
-                },
-                fallback=self._first("instruction") or BASE,
-            )
-            for can_search in (False, True)
-        ]
-
-    def check(self, name: str) -> None:
-        if name not in self.names:
-            raise UnknownModelError(
-                f"there is no model {name!r:.80}; there are {', '.join(self.names)}"
-            )
-
-    def pick(self, name: str, text: str, can_search: bool, has_tools: bool = False) -> Route:
-        self.check(name)
-        if name != AUTO:
-            return Route(name, 1.0)
-        if has_tools and (caller := self._first("tools")):
-            return Route(caller, 1.0)
-        return self._routers[can_search].route(text)
 
 
 def _state_of(folder: Path) -> object:

@@ -22,6 +22,7 @@ from gpt.generate.sampling import Sampling
 from gpt.hardware import default_device, pick_dtype
 from gpt.model.store import open_model
 from gpt.run_folder import RESULT, checkpoint_folder, read_metrics
+from gpt.train.objectives import NextTokenObjective
 from launch.recipes import load_config
 from launch.toy_data import toy_records
 
@@ -82,7 +83,9 @@ def packing(bench: Bench) -> Results:
     for dtype in {torch.float32, pick_dtype("auto", device)}:
         model, found = open_model(bench.random_base()).load(dtype).to(device), []
         for batches in ([rows], [[row] for row in rows]):
-            loss = sum(collate(batch).loss(model, device) for batch in batches)
+            loss = sum(
+                NextTokenObjective().loss(model, collate(batch).to(device)) for batch in batches
+            )
             found.append(
                 torch.autograd.grad(loss, model.model.layers[0].mlp.up_proj.weight)[0].float()
             )

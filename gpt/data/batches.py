@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from gpt.data.families import Family, find_families
 from gpt.data.shards import Ids
@@ -81,11 +81,6 @@ class Batch:
         """Filled up to `count` stacked windows, with ones that add nothing to the loss."""
         tokens = F.pad(self.tokens, (0, 0, 0, count - len(self.tokens)))
         return replace(self, tokens=tokens, targets=_padded(self.targets, tokens.numel(), IGNORED))
-
-    def loss(self, model: nn.Module, device: torch.device) -> Tensor:
-        """The sum, not the mean: only sums add up the same however a batch is cut."""
-        batch = self.to(device)
-        return model(batch.tokens, batch.targets, batch.shortlist, **batch.layout)
 
     @property
     def layout(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from gpt.data.batches import Row, collate, families_of
+from gpt.data.notes import progress_bar
 from gpt.model.transformer import GPT
 
 BATCH_TOKENS = {"cpu": 1024, "cuda": 16_384}
@@ -41,11 +42,13 @@ def _batches(rows: Sequence[Row], max_tokens: int) -> Iterator[list[int]]:
 def likelihoods(model: GPT, rows: Sequence[Row]) -> list[Likelihood]:
     """For each row's scored tokens. The head runs on those alone."""
     device, found = model.device, {}
+    bar = progress_bar(len(rows), "texts")
     for indices in _batches(rows, BATCH_TOKENS[device.type]):
+        bar.update(len(indices))
         batch = collate([rows[index] for index in indices]).to(device)
         hidden = model.read(batch.tokens, **batch.layout).flatten(0, -2)
         counts = [rows[index].target_count for index in indices]
-        by_row = (x.cpu().split(counts) for x in model.score(hidden, batch.targets))
+        by_row = (x.cpu().split(counts) for x in model.log_probabilities(hidden, batch.targets))
         for index, score, hit in zip(indices, *by_row, strict=True):
             found[index] = Likelihood(score.double().sum().item(), bool(hit.all()))
     return [found[index] for index in range(len(rows))]

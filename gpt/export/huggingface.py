@@ -33,7 +33,7 @@ def stock_family(shape: Shape) -> str:
         if family := families.get((shape.qk_norm, shape.qkv_bias, shape.bias)):
             return family
     has_plain_heads = (
-        shape.key_heads * shape.head_width == shape.width == shape.query_heads * shape.head_width
+        shape.kv_heads * shape.head_size == shape.width == shape.heads * shape.head_size
     )
     if (
         style == ("learned", "layer", "gelu")
@@ -80,8 +80,8 @@ def _sizes(shape: Shape) -> dict[str, Any]:
         return {
             "n_layer": shape.layers,
             "n_embd": shape.width,
-            "n_head": shape.query_heads,
-            "n_inner": shape.inner_width,
+            "n_head": shape.heads,
+            "n_inner": shape.ffn_width,
             "n_positions": shape.context,
             "layer_norm_epsilon": shape.norm_eps,
             "activation_function": "gelu_new",
@@ -90,10 +90,10 @@ def _sizes(shape: Shape) -> dict[str, Any]:
     return {
         "num_hidden_layers": shape.layers,
         "hidden_size": shape.width,
-        "num_attention_heads": shape.query_heads,
-        "num_key_value_heads": shape.key_heads,
-        "head_dim": shape.head_width,
-        "intermediate_size": shape.inner_width,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_size,
+        "intermediate_size": shape.ffn_width,
         "max_position_embeddings": shape.context,
         "rms_norm_eps": shape.norm_eps,
         "rope_theta": shape.rope_theta,

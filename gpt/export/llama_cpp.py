@@ -56,16 +56,16 @@ def _add_shape(writer: gguf.GGUFWriter, shape: Shape) -> None:
     writer.add_block_count(shape.layers)
     writer.add_context_length(shape.context)
     writer.add_embedding_length(shape.width)
-    writer.add_feed_forward_length(shape.inner_width)
-    writer.add_head_count(shape.query_heads)
-    writer.add_head_count_kv(shape.key_heads)
+    writer.add_feed_forward_length(shape.ffn_width)
+    writer.add_head_count(shape.heads)
+    writer.add_head_count_kv(shape.kv_heads)
     if shape.positions != "rotary":
         writer.add_layer_norm_eps(shape.norm_eps)
         return
     writer.add_layer_norm_rms_eps(shape.norm_eps)
-    writer.add_key_length(shape.head_width)
-    writer.add_value_length(shape.head_width)
-    writer.add_rope_dimension_count(shape.head_width)
+    writer.add_key_length(shape.head_size)
+    writer.add_value_length(shape.head_size)
+    writer.add_rope_dimension_count(shape.head_size)
     writer.add_rope_freq_base(shape.rope_theta)
     if shape.rope_scaling:
         unscaled, cpu = shape.model_copy(update={"rope_scaling": None}), torch.device("cpu")
@@ -73,12 +73,12 @@ def _add_shape(writer: gguf.GGUFWriter, shape: Shape) -> None:
         writer.add_tensor("rope_freqs.weight", factors.numpy())
 
 
-def _in_its_layout(family: str, name: str, value: Tensor, head_width: int) -> Tensor:
+def _in_its_layout(family: str, name: str, value: Tensor, head_size: int) -> Tensor:
     if family == "gpt2" and ".c_" in name:
         return value.t()
     if family == "llama" and ("q_proj" in name or "k_proj" in name):
         # Its Llama rotates neighbours, (0, 1), where ours rotates across halves, (0, half).
-        return value.unflatten(0, (-1, 2, head_width // 2)).transpose(1, 2).flatten(0, 2)
+        return value.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
     return value
 
 
@@ -92,7 +92,7 @@ def write_gguf(model: GPT, tokenizer: Tokenizer, chat_template: str | None, path
         writer.add_chat_template(chat_template)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], shape.layers)
     for name, value in stock_weights(model).items():
-        value = _in_its_layout(family, name, value, shape.head_width).contiguous()
+        value = _in_its_layout(family, name, value, shape.head_size).contiguous()
         if value.ndim == 1 or ".wpe." in name:  # llama.cpp reads these in fp32 only
             value = value.float()
         writer.add_tensor(

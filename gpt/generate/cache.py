@@ -19,7 +19,7 @@ def power_of_two(least: int) -> int:
 
 def cache_bytes(shape: Shape, dtype: torch.dtype, slots: int, length: int) -> int:
     """What a cache takes once it has grown to hold `slots` sequences of `length`."""
-    token_bytes = 2 * shape.layers * shape.key_heads * shape.head_width * dtype.itemsize
+    token_bytes = 2 * shape.layers * shape.kv_heads * shape.head_size * dtype.itemsize
     return (power_of_two(slots) + 1) * power_of_two(length) * token_bytes
 
 
@@ -86,7 +86,7 @@ class KVCache:
 
     def release(self) -> None:
         # (layers, keys and values, slots, heads, time, head size)
-        size = (self.shape.layers, 2, 0, self.shape.key_heads, 0, self.shape.head_width)
+        size = (self.shape.layers, 2, 0, self.shape.kv_heads, 0, self.shape.head_size)
         self.memory, self.slots, self.length = self.like.new_zeros(size), 0, 0
         self._layers: list[list[Tensor]] = []
 
@@ -94,11 +94,11 @@ class KVCache:
         if slots <= self.slots and length <= self.length:
             return
         old = self.memory
-        layers, _, old_slots, heads, old_length, head_width = old.shape
+        layers, _, old_slots, heads, old_length, head_size = old.shape
         slots = max(self.slots, power_of_two(slots))
         length = max(self.length, 64, power_of_two(length))
         # With some to spare no slice is the whole, a case that the compiler would treat apart.
-        self.memory = _zeros((layers, 2, slots + 1, heads, length + 8, head_width), old)
+        self.memory = _zeros((layers, 2, slots + 1, heads, length + 8, head_size), old)
         self.memory[:, :, :old_slots, :, :old_length] = old
         self.slots, self.length, self.moves = slots, length, self.moves + 1
         self._layers = [[half.detach() for half in layer] for layer in self.memory]

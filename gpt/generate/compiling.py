@@ -75,7 +75,8 @@ class _Flat(nn.Module):
 def library_path(shape: Shape, block: nn.Module, dtype: torch.dtype) -> Path:
     switches = shape.model_dump(exclude={"layers", "vocab_size"}, mode="json")
     code: list[Any] = [*map(type, block.modules()), DecodeAttention, rotate, AheadOfTime]
-    sources = sorted({Path(file).read_text() for file in set(map(inspect.getfile, code))})
+    folders = {Path(inspect.getfile(part)).parent for part in code}
+    sources = sorted(file.read_text() for folder in folders for file in folder.glob("*.py"))
     # The code is for this very CPU, and a home folder may be shared between machines.
     machine = [torch.__version__, platform.node(), torch.get_num_threads()]
     key = digest([switches, repr(block), str(dtype), sources, machine])

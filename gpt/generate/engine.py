@@ -2,11 +2,12 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
+from gpt.data.notes import progress_bar
 from gpt.errors import GraftError
 from gpt.generate.cache import KVCache
 from gpt.generate.decoding import Adapters, DecodePass
@@ -72,9 +73,20 @@ class Engine:
 
     def complete(self, requests: Iterable[Request]) -> list[Generation]:
         generations = [self.submit(request) for request in requests]
-        while self.busy:
-            self.step()
+        deque(self.steps(), maxlen=0)
         return generations
+
+    def steps(self) -> Iterator[None]:
+        """Until all is answered. If the caller gives up, so do the requests."""
+        try:
+            with progress_bar(len(self.waiting), "answers") as bar:
+                while self.busy:
+                    yield self.step()  # type: ignore[func-returns-value]
+                    bar.update(bar.total - len(self.waiting) - len(self.running) - bar.n)
+        finally:
+            self.running += self.waiting
+            self.waiting.clear()
+            self.abandon_running()
 
     @torch.no_grad()
     def step(self) -> None:
@@ -179,7 +191,7 @@ class Engine:
         self.adapters.select_for_all(generation.request.adapter)
         if reference:
             hidden = self.model.read(inputs, **layout)  # type: ignore[arg-type]
-            scores, _ = self.model.score(hidden, inputs.new_tensor(reference))
+            scores, _ = self.model.log_probabilities(hidden, inputs.new_tensor(reference))
             generation.reference_loss = -float(scores.sum())
             logits = self.model.lm_head(hidden[:1])
         else:

@@ -5,17 +5,20 @@ is the last thing computed, so each chunk's gradient can be taken at once and it
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 # Logits in a chunk. A CPU is fastest on blocks that its allocator reuses; a GPU wants large ones.
 CHUNK_LOGITS = {"cpu": 2**23 - 2**16, "cuda": 2**27}
 IGNORED = -1
 """The target of a padding token."""
 
+Logits = Callable[[Tensor], Tensor]
 CrossEntropy = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """From logits and a column of targets to their log-probabilities, and the loss's gradient."""
 
@@ -113,7 +116,9 @@ def head_loss(
     """`cross_entropy(hidden @ weight.T, targets, reduction="sum")` for (tokens, width) `hidden`."""
     if not torch.is_grad_enabled():
         weight = weight if weight.is_cuda else weight.float()  # once, not for each chunk
-        scores, _ = score_targets(lambda x: float32_logits(x, weight), len(weight), hidden, targets)
+        scores, _ = log_probabilities(
+            partial(float32_logits, weight=weight), len(weight), hidden, targets
+        )
         return -scores.masked_fill_(targets == IGNORED, 0).sum()
     offsets = None
     if shortlist is not None:
@@ -122,16 +127,23 @@ def head_loss(
     return _HeadLoss.apply(hidden, weight, offsets, targets, function)
 
 
-def score_targets(
-    head: Callable[[Tensor], Tensor], vocabulary: int, hidden: Tensor, targets: Tensor
+def _score_chunk(head: Logits, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    logits = head(hidden)
+    best, first = logits.detach().max(1)  # of several that tie, greedy decoding takes just this one
+    chosen = logits.sub_(best[:, None])[torch.arange(len(targets), device=best.device), targets]
+    return chosen - logits.exp_().sum(1).log(), first == targets
+
+
+def log_probabilities(
+    head: Logits, vocabulary: int, hidden: Tensor, targets: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Each target's log-probability, and whether it was the first choice."""
-    rows, scores, hits = chunk_rows(len(hidden), vocabulary, hidden.device.type), [], []
-    for part, wanted in zip(hidden.split(rows), targets.clamp(min=0).split(rows), strict=True):
-        logits = head(part)
-        best, first = logits.max(1)  # of several that tie, greedy decoding takes just this one
-        chosen = logits.sub_(best[:, None]).gather(1, wanted[:, None])[:, 0]
-        scores.append(chosen - logits.exp_().sum(1).log())
-        hits.append(first == wanted)
-        del logits
+    """With gradients, each chunk's logits are computed again in the backward pass."""
+    rows = chunk_rows(len(hidden), vocabulary, hidden.device.type)
+    score = (
+        partial(checkpoint, _score_chunk, use_reentrant=False)
+        if torch.is_grad_enabled()
+        else _score_chunk
+    )
+    chunks = zip(hidden.split(rows), targets.clamp(min=0).split(rows), strict=True)
+    scores, hits = zip(*(score(head, *chunk) for chunk in chunks), strict=True)
     return torch.cat(scores), torch.cat(hits)

@@ -22,7 +22,7 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
 
 
 def rotary_frequencies(shape: Shape, device: torch.device) -> Tensor:
-    frequencies = _frequencies(shape.head_width, shape.rope_theta, device)
+    frequencies = _frequencies(shape.head_size, shape.rope_theta, device)
     if not (scaling := shape.rope_scaling):
         return frequencies
     turns = scaling.original_max_position_embeddings * frequencies / (2 * math.pi)

@@ -2,9 +2,12 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_serializer, model_validator
 
 from gpt.section import Section
+
+DERIVED = ("heads", "kv_heads", "head_size", "ffn_width")
+"""These follow from the width unless they are given, and are then stored as null."""
 
 
 class RopeScaling(Section):
@@ -23,13 +26,13 @@ class Shape(Section):
     """Transformer blocks."""
     width: PositiveInt = 768
     """Size of the residual stream."""
-    heads: PositiveInt | None = None
+    heads: PositiveInt = 0
     """Attention heads; by default one for every 128 of width."""
-    kv_heads: PositiveInt | None = None
+    kv_heads: PositiveInt = 0
     """Key and value heads, each shared by a group of heads; by default one per head."""
-    head_size: PositiveInt | None = None
+    head_size: PositiveInt = 0
     """By default width / heads."""
-    ffn_width: PositiveInt | None = None
+    ffn_width: PositiveInt = 0
     """Inner size of the feed-forward; by default 8/3 of width for SwiGLU and 4 times otherwise."""
     context: int = Field(default=1024, ge=2)
     """Tokens that the model sees at once."""
@@ -63,24 +66,6 @@ class Shape(Section):
     """`identity` starts every block as a no-op; `gpt2` draws all weights from N(0, 0.02)."""
 
     @property
-    def query_heads(self) -> int:
-        return self.heads or max(1, self.width // 128)
-
-    @property
-    def key_heads(self) -> int:
-        return self.kv_heads or self.query_heads
-
-    @property
-    def head_width(self) -> int:
-        return self.head_size or self.width // self.query_heads
-
-    @property
-    def inner_width(self) -> int:
-        # SwiGLU has three matrices to the others' two, so 8/3 gives as many parameters as 4.
-        usual = _round_up(8 * self.width // 3, 32) if self.ffn == "swiglu" else 4 * self.width
-        return self.ffn_width or usual
-
-    @property
     def embedding_rows(self) -> int:
         return _round_up(self.vocab_size, self.pad_vocab_to)
 
@@ -89,17 +74,36 @@ class Shape(Section):
         """Whether embeddings start at N(0, 1). Tied ones cannot: the logits would be huge."""
         return self.init == "identity" and not self.tied_head
 
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, keys: Any) -> Any:
+        is_dict = isinstance(keys, dict)
+        return (
+            {k: v for k, v in keys.items() if k not in DERIVED or v is not None}
+            if is_dict
+            else keys
+        )
+
     @model_validator(mode="after")
-    def _check_sizes(self) -> Self:
-        if self.head_size is None and self.width % self.query_heads:
-            raise ValueError(f"width {self.width} does not divide into {self.query_heads} heads")
-        if self.query_heads % self.key_heads:
-            raise ValueError(f"{self.query_heads} heads cannot share {self.kv_heads} kv_heads")
-        if self.positions == "rotary" and self.head_width % 2:
-            raise ValueError(f"rotary positions need an even head size, not {self.head_width}")
+    def _derive_sizes(self) -> Self:
+        # SwiGLU has three matrices to the others' two, so 8/3 gives as many parameters as 4.
+        inner = _round_up(8 * self.width // 3, 32) if self.ffn == "swiglu" else 4 * self.width
+        heads = self.heads or max(1, self.width // 128)
+        for name, size in zip(DERIVED, (heads, heads, self.width // heads, inner), strict=True):
+            vars(self)[name] = getattr(self, name) or size
+        if "head_size" not in self.model_fields_set and self.width % self.heads:
+            raise ValueError(f"width {self.width} does not divide into {self.heads} heads")
+        if self.heads % self.kv_heads:
+            raise ValueError(f"{self.heads} heads cannot share {self.kv_heads} kv_heads")
+        if self.positions == "rotary" and self.head_size % 2:
+            raise ValueError(f"rotary positions need an even head size, not {self.head_size}")
         if self.positions == "sinusoidal" and self.width % 2:
             raise ValueError(f"sinusoidal positions need an even width, not {self.width}")
         return self
+
+    @field_serializer(*DERIVED)
+    def _as_given(self, size: int, info: Any) -> int | None:
+        return size if info.field_name in self.model_fields_set else None
 
 
 def _round_up(value: int, multiple: int) -> int:

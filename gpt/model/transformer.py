@@ -20,7 +20,7 @@ from gpt.model.loss import (
     cross_entropy,
     float32_logits,
     head_loss,
-    score_targets,
+    log_probabilities,
 )
 from gpt.model.positions import Rotation, rotate, rotation_at, sinusoids
 from gpt.model.shape import Shape
@@ -41,17 +41,17 @@ class Attention(nn.Module):
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.head_width, self.dropout = shape.head_width, shape.dropout
-        queries, keys = shape.query_heads * self.head_width, shape.key_heads * self.head_width
+        self.head_size, self.dropout = shape.head_size, shape.dropout
+        queries, keys = shape.heads * self.head_size, shape.kv_heads * self.head_size
         self.q_proj = nn.Linear(shape.width, queries, bias=shape.qkv_bias)
         self.k_proj = nn.Linear(shape.width, keys, bias=shape.qkv_bias)
         self.v_proj = nn.Linear(shape.width, keys, bias=shape.qkv_bias)
         self.o_proj = nn.Linear(queries, shape.width, bias=shape.bias)
-        self.q_norm = make_norm(shape, self.head_width) if shape.qk_norm else nn.Identity()
-        self.k_norm = make_norm(shape, self.head_width) if shape.qk_norm else nn.Identity()
+        self.q_norm = make_norm(shape, self.head_size) if shape.qk_norm else nn.Identity()
+        self.k_norm = make_norm(shape, self.head_size) if shape.qk_norm else nn.Identity()
 
     def forward(self, x: Tensor, rotation: Rotation | None, attend: Attend) -> Tensor:
-        heads = (-1, self.head_width)
+        heads = (-1, self.head_size)
         q = self.q_norm(self.q_proj(x).unflatten(-1, heads))
         k = self.k_norm(self.k_proj(x).unflatten(-1, heads))
         v = self.v_proj(x).unflatten(-1, heads)
@@ -66,10 +66,10 @@ class FeedForward(nn.Module):
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        widen = partial(nn.Linear, shape.width, shape.inner_width, bias=shape.bias)
+        widen = partial(nn.Linear, shape.width, shape.ffn_width, bias=shape.bias)
         self.gate_proj = widen() if shape.ffn == "swiglu" else None
         self.up_proj = widen()
-        self.down_proj = nn.Linear(shape.inner_width, shape.width, bias=shape.bias)
+        self.down_proj = nn.Linear(shape.ffn_width, shape.width, bias=shape.bias)
         self.activation = ACTIVATIONS[shape.ffn]
 
     def forward(self, x: Tensor) -> Tensor:
@@ -200,9 +200,9 @@ class GPT(nn.Module):
     def dtype(self) -> torch.dtype:
         return self.model.embed_tokens.weight.dtype
 
-    def score(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Each target's log-probability, and whether it was the first choice."""
-        return score_targets(self.lm_head, self.shape.embedding_rows, hidden, targets)
+    def log_probabilities(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Each target's, in chunks and with gradients, and whether it was the first choice."""
+        return log_probabilities(self.lm_head, self.shape.embedding_rows, hidden, targets)
 
     def tie_head(self) -> None:
         if self.shape.tied_head:

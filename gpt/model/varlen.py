@@ -22,7 +22,7 @@ FEWEST_SEQUENCES = 16
 
 def suits_varlen(shape: Shape, dtype: torch.dtype) -> bool:
     """What the kernel asks of a model. It also needs a card from the Ampere series on."""
-    fits_heads = shape.head_width % 8 == 0 and shape.head_width <= 256
+    fits_heads = shape.head_size % 8 == 0 and shape.head_size <= 256
     return dtype.itemsize == 2 and fits_heads and not shape.dropout
 
 

@@ -10,6 +10,7 @@ from gpt.cuda_graphs import CudaGraphs
 from gpt.data.batches import Batch
 from gpt.model.transformer import GPT
 from gpt.train.execution import Execution
+from gpt.train.objectives import Objective
 
 
 def _loss_scale(engine: Any) -> float:
@@ -19,12 +20,12 @@ def _loss_scale(engine: Any) -> float:
 class ShardedBackward:
     """Every pass goes through DeepSpeed, which sends gradients to their ranks as they come."""
 
-    def __init__(self, engine: Any) -> None:
-        self.engine = engine
+    def __init__(self, engine: Any, objective: Objective) -> None:
+        self.engine, self.objective = engine, objective
 
     def __call__(self, batch: Batch, weight: float, is_last: bool) -> Tensor:
         """Add `weight` times the batch's gradient to the step's. Returns its summed loss."""
-        loss = batch.loss(self.engine, self.engine.device)
+        loss = self.objective.loss(self.engine, batch.to(self.engine.device))
         self.engine.backward(loss * weight, scale_wrt_gas=False)
         if not is_last:
             self.engine.step()  # only counts the pass
@@ -37,9 +38,10 @@ class LocalBackward(ShardedBackward):
     The passes before it are summed in fp32, and added to its gradients as they appear.
     """
 
-    def __init__(self, engine: Any, parameters: list[nn.Parameter]) -> None:
-        super().__init__(engine)
-        self.parameters, self.is_last = parameters, False
+    def __init__(self, engine: Any, objective: Objective) -> None:
+        super().__init__(engine, objective)
+        self.parameters = parameters = [p for p in engine.module.parameters() if p.requires_grad]
+        self.is_last = False
         self.sums: dict[int, Tensor] = {}
         self.zero = parameters[0].new_zeros(())
         for index, parameter in enumerate(parameters):
@@ -56,7 +58,7 @@ class LocalBackward(ShardedBackward):
         self.is_last = is_last
         if is_last:
             return super().__call__(batch, weight, is_last)
-        loss = batch.loss(self.engine.module, self.engine.device)
+        loss = self.objective.loss(self.engine.module, batch.to(self.engine.device))
         torch.autograd.grad(loss * (weight * _loss_scale(self.engine)), self.parameters)
         return loss.detach()
 
@@ -92,11 +94,12 @@ class FlatWeights(nn.Module):
         return _GivenGradients.apply(parts, *self.weights)
 
 
-class FlatBackward:
+class FlatBackward(ShardedBackward):
     """An adapter's passes never touch DeepSpeed, and so each can be a CUDA graph."""
 
-    def __init__(self, engine: Any, model: GPT, execution: Execution) -> None:
-        self.engine, self.model, flat = engine, model, engine.module
+    def __init__(self, engine: Any, objective: Objective, model: GPT, execution: Execution) -> None:
+        super().__init__(engine, objective)
+        self.model, flat = model, engine.module
         flat.share_memory_with_members()
         model.to(engine.device, execution.dtype)
         self.parameters = [parameter for members in flat.members for parameter in members]
@@ -107,7 +110,7 @@ class FlatBackward:
             self.graphs = CudaGraphs("the CUDA graph of a training pass", model.dtype, model.device)
 
     def _pass(self, batch: Batch, weight: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        loss = batch.with_tensors(tensors).loss(self.model, weight.device)
+        loss = self.objective.loss(self.model, batch.with_tensors(tensors).to(weight.device))
         grads = torch.autograd.grad(loss * weight, self.parameters)
         return loss.detach(), torch.cat([grad.flatten() for grad in grads], out=self.gradient)
 

@@ -31,9 +31,9 @@ def varlen_is_right(shape: Shape, dtype: torch.dtype, device: torch.device) -> b
 
     def trial(batch: Batch) -> list[Tensor]:
         attend: Any = batch.to(device).packing
-        sizes = (shape.query_heads, shape.key_heads, shape.key_heads)
+        sizes = (shape.heads, shape.kv_heads, shape.kv_heads)
         inputs = [
-            torch.randn(1, padded.tokens.numel(), heads, shape.head_width, device=device)
+            torch.randn(1, padded.tokens.numel(), heads, shape.head_size, device=device)
             .to(dtype)
             .requires_grad_()
             for heads in sizes

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from gpt.config import RunConfig
 from gpt.data.batches import Batch
-from gpt.model.transformer import GPT, Block
+from gpt.model.transformer import Block
 from gpt.train.backward import FlatBackward, FlatWeights, LocalBackward, ShardedBackward
 from gpt.train.compiling import CompiledBlocks, compile_arithmetic, compile_loss
 from gpt.train.execution import Execution
 from gpt.train.groups import Group
+from gpt.train.job import Job
 from gpt.train.optimizer import Lookup, ShardedOptimizer
 from gpt.train.rules import Muon
 from gpt.train.world import World
@@ -23,9 +24,10 @@ LOSS_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hyster
 
 class TrainingEngine:
     def __init__(
-        self, model: GPT, groups: list[Group], config: RunConfig, execution: Execution, world: World
+        self, job: Job, groups: list[Group], config: RunConfig, execution: Execution, world: World
     ) -> None:
-        self.model, self.execution, self.world = model, execution, world
+        self.model = model = job.model
+        self.objective, self.execution, self.world = job.objective, execution, world
         parameters, stage = dict(model.named_parameters()), execution.stage
         exact = {name: parameters[name].detach() for group in groups for name in group.names}
         members = [[parameters[name] for name in group.names] for group in groups]
@@ -43,11 +45,11 @@ class TrainingEngine:
         settings = deepspeed_json(config, execution, groups, world)
         self.engine = start_deepspeed(flat or model, self.optimizer, settings, world)
         self._attach_optimizer(exact.pop)
-        self.backward: FlatBackward | ShardedBackward = ShardedBackward(self.engine)
+        self.backward = ShardedBackward(self.engine, job.objective)
         if flat:
-            self.backward = FlatBackward(self.engine, model, execution)
+            self.backward = FlatBackward(self.engine, job.objective, model, execution)
         elif execution.zero_passes < execution.passes:
-            self.backward = LocalBackward(self.engine, [p for group in members for p in group])
+            self.backward = LocalBackward(self.engine, job.objective)
 
     def _compile(self, config: RunConfig, groups: list[Group]) -> CompiledBlocks:
         device, rules = self.world.device, [group.rule for group in groups]
@@ -98,7 +100,7 @@ class TrainingEngine:
         model = self.model if self.execution.flat else self.engine
         total = torch.zeros((), device=self.world.device, dtype=torch.float64)
         for batch in batches:
-            total += batch.loss(model, self.world.device)
+            total += self.objective.loss(model, batch.to(self.world.device))
         return total
 
     def grad_norm(self) -> float | None:

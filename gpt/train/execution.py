@@ -4,6 +4,12 @@ from dataclasses import dataclass
 
 import torch
 
+from gpt.config import RunConfig
+from gpt.train.groups import Group
+
+BUCKET_ELEMENTS = 2**25
+"""Gradients sent at once. DeepSpeed's default takes 1 to 2 GB whatever the model."""
+
 
 @dataclass(frozen=True)
 class Execution:
@@ -29,3 +35,14 @@ class Execution:
     def accumulates_in_fp32(self) -> bool:
         """In DeepSpeed. Summing many bf16 gradients would lose the small ones."""
         return self.dtype == torch.bfloat16 and self.zero_passes > 1
+
+
+def bucket_elements(groups: list[Group]) -> int:
+    elements = sum(group.elements for group in groups)
+    return min(BUCKET_ELEMENTS, elements + elements % 2)  # DeepSpeed takes no odd size
+
+
+def overlaps(config: RunConfig, execution: Execution, ranks: int, device_type: str) -> bool:
+    """Whether stages 1 and 2 send gradients during the backward pass, as stage 3 always does."""
+    has_reason = ranks > 1 and device_type == "cuda" and not execution.flat
+    return has_reason and execution.stage in (1, 2) and not config.zero.offload_optimizer

@@ -10,6 +10,7 @@ from gpt.model.store import WEIGHTS_FILE
 from gpt.model.transformer import GPT
 from gpt.tokenizer import Tokenizer
 from gpt.train.checkpoints import Progress
+from gpt.train.objectives import NextTokenObjective, Objective
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Job:
     describe: Callable[[Path, Progress], None]
     """Writes what makes a folder of the weights a model or an adapter."""
     sample_prompts: list[list[int]]
+    objective: Objective = field(default_factory=NextTokenObjective)
     run_files: dict[str, str] = field(default_factory=dict)
     """More files for the run folder, by name."""
     weights_file: str = WEIGHTS_FILE

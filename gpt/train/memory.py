@@ -16,9 +16,8 @@ from gpt.model.loss import chunk_rows
 from gpt.model.positions import rotation_at
 from gpt.model.shape import Shape
 from gpt.model.transformer import GPT, count_parameters
-from gpt.train.execution import Execution
+from gpt.train.execution import Execution, bucket_elements, overlaps
 from gpt.train.groups import Group
-from gpt.train.zero import bucket_elements, overlaps
 
 FP32 = 4
 GPU_MARGIN = 0.04
@@ -218,11 +217,11 @@ class Footprint:
     def _block(self) -> float:
         """What one block keeps for its backward pass."""
         shape, length, extra = self.model.shape, self.sequence_length, 0.0
-        queries, keys = (heads * shape.head_width for heads in (shape.query_heads, shape.key_heads))
+        queries, keys = (heads * shape.head_size for heads in (shape.heads, shape.kv_heads))
         strips = 1 if self._on_gpu else strip_count(length)
         seen = length * (strips + 1) / (2 * strips)
         if shape.dropout and not self._on_gpu:  # no fused kernel for this
-            extra = 3 * FP32 * shape.query_heads * seen
+            extra = 3 * FP32 * shape.heads * seen
         elif strips > 1:  # their outputs beside the joined one, and their masks
             extra = (queries + seen * length / self._tokens) * self._bytes
         elif self._on_gpu and not self.execution.varlen:
@@ -245,7 +244,7 @@ class Footprint:
     @property
     def _undoing(self) -> float:
         """Going back through a block takes a few gradients of its widest layer."""
-        widest = self._tokens * self.model.shape.inner_width * self._bytes
+        widest = self._tokens * self.model.shape.ffn_width * self._bytes
         recomputed = self.config.train.activation_checkpointing * self._block
         return 2 * widest + self._stream + recomputed + self._sending() + self._gathered()
 

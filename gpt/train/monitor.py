@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -12,6 +11,7 @@ import psutil
 import torch
 
 from gpt.config import RunConfig
+from gpt.data.notes import say
 from gpt.errors import GraftError
 from gpt.files import atomic, write_text
 from gpt.hardware import GIB, find_card
@@ -26,15 +26,6 @@ from gpt.train.wandb_log import WandbLog
 from gpt.train.world import World
 
 Metrics = dict[str, Any]
-
-
-def say(line: str) -> None:
-    """Print from the leader alone. A closed terminal or pipe is no reason to lose a run."""
-    if os.environ.get("RANK", "0") == "0":
-        try:
-            print(line, flush=True)
-        except OSError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 class Monitor:

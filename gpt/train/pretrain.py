@@ -6,27 +6,22 @@ import torch
 
 from gpt.config import PretrainConfig
 from gpt.data.corpus import open_corpus
+from gpt.data.notes import say
 from gpt.data.windows import WindowFeed
 from gpt.errors import GraftError
 from gpt.generate.request import continuation_prompt
-from gpt.model.shape import Shape
+from gpt.model.shape import DERIVED, Shape
 from gpt.model.store import StoredModel, describe_model, open_model
 from gpt.model.transformer import GPT
 from gpt.train.checkpoints import Progress
 from gpt.train.job import Job
-from gpt.train.monitor import say
 from gpt.train.run import train
 from gpt.train.saved_config import requested_shape, saved_model_keys
 
 
 def _unmet_requests(config: PretrainConfig, base: Shape) -> dict[str, str]:
     """A description of each `model` key that asks for something other than what the base has."""
-    actual = base.model_dump(mode="json") | {
-        "heads": base.query_heads,
-        "kv_heads": base.key_heads,
-        "head_size": base.head_width,
-        "ffn_width": base.inner_width,
-    }
+    actual = base.model_dump(mode="json") | {name: getattr(base, name) for name in DERIVED}
     return {
         key: f"model.{key} is {value}, but {config.model.base} has {actual[key]}"
         for key, value in requested_shape(config.model).items()

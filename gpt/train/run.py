@@ -7,6 +7,7 @@ from dataclasses import replace
 from safetensors import safe_open
 
 from gpt.config import RunConfig
+from gpt.data.notes import say
 from gpt.errors import GraftError
 from gpt.files import locked
 from gpt.model.store import read_tensors
@@ -19,7 +20,7 @@ from gpt.train.execution import Execution
 from gpt.train.identity import claim_run
 from gpt.train.job import Job
 from gpt.train.loader import Loader
-from gpt.train.monitor import Monitor, say
+from gpt.train.monitor import Monitor
 from gpt.train.sizing import Workload, explaining_out_of_memory
 from gpt.train.trainer import Trainer
 from gpt.train.watchdog import Watchdog
@@ -93,7 +94,7 @@ def _start_engine(
                 parameter.detach().copy_(weights[job.stored_name(name)])
     model.model.recompute_activations = config.train.activation_checkpointing
     groups = workload.groups(execution.dtype, world.size)
-    engine = TrainingEngine(model, groups, config, execution, world)
+    engine = TrainingEngine(job, groups, config, execution, world)
     if progress.step:
         with safe_open(saved / OPTIMIZER_FILE, "pt") as state:
             engine.import_state(state.get_tensor, progress.counters)

@@ -56,7 +56,7 @@ class Workload:
         products = sum(
             (4 + 2 * p.requires_grad) * p.numel() for p in [*matrices, model.lm_head.weight]
         )
-        attention = 12 * shape.layers * shape.query_heads * shape.head_width * sequence_length
+        attention = 12 * shape.layers * shape.heads * shape.head_size * sequence_length
         self.flops_per_token = products + attention
 
     @property

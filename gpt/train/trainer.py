@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gpt.config import RunConfig
+from gpt.data.notes import progress_bar, say
 from gpt.data.order import draw
 from gpt.errors import Interrupted
 from gpt.generate.engine import Engine
@@ -18,7 +19,7 @@ from gpt.train.checkpoints import OPTIMIZER_FILE, Checkpoints, Progress
 from gpt.train.engine import TrainingEngine
 from gpt.train.job import Job
 from gpt.train.loader import Loader, Step
-from gpt.train.monitor import Metrics, Monitor, say
+from gpt.train.monitor import Metrics, Monitor
 from gpt.train.schedule import rate_factor
 from gpt.train.signals import StopSignals
 from gpt.train.world import World
@@ -41,12 +42,13 @@ class Trainer:
 
     def run(self) -> None:
         progress, steps = self.progress, self.loader.steps(self.progress.step)
-        with self.signals.caught():
+        with self.signals.caught(), progress_bar(self.job.steps, "steps", progress.step) as bar:
             try:
                 if progress.awaiting_evaluation:
                     self._evaluate(progress.awaiting_evaluation)
                 while not progress.is_finished(self.job.steps, self.config.train.patience):
                     self._take(next(steps))
+                    bar.update()
             except Interrupted:
                 self._stop()
                 raise

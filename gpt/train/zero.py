@@ -11,23 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from gpt.config import RunConfig
-from gpt.train.execution import Execution
+from gpt.train.execution import Execution, bucket_elements, overlaps
 from gpt.train.groups import Group
 from gpt.train.world import World
-
-BUCKET_ELEMENTS = 2**25
-"""Gradients sent at once. DeepSpeed's default takes 1 to 2 GB whatever the model."""
-
-
-def bucket_elements(groups: list[Group]) -> int:
-    elements = sum(group.elements for group in groups)
-    return min(BUCKET_ELEMENTS, elements + elements % 2)  # DeepSpeed takes no odd size
-
-
-def overlaps(config: RunConfig, execution: Execution, ranks: int, device_type: str) -> bool:
-    """Whether stages 1 and 2 send gradients during the backward pass, as stage 3 always does."""
-    has_reason = ranks > 1 and device_type == "cuda" and not execution.flat
-    return has_reason and execution.stage in (1, 2) and not config.zero.offload_optimizer
 
 
 def deepspeed_json(

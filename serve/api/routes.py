@@ -12,6 +12,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from adapters.catalog import AUTO, UnknownModelError
 from adapters.exchange import Exchange, check_size
 from adapters.fitting import MAX_CHARS_PER_TOKEN
 from adapters.retrieval.index import search_of
@@ -23,7 +24,7 @@ from gpt.generate.request import Request, continuation_prompt
 from serve.api.bodies import Body, ChatBody, CompletionBody
 from serve.api.replies import Reply
 from serve.guards import refusal
-from serve.shelf import AUTO, Shelf, UnknownModelError
+from serve.shelf import Shelf
 from serve.worker import GenerationError, QueueFullError, Worker
 
 STATUSES: dict[type, tuple[int, str | None]] = {

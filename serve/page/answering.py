@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 from uuid import uuid4
 
+from adapters.catalog import AUTO, Catalog
 from adapters.exchange import MAX_ROUNDS, Exchange, check_size, with_installed_tools
 from adapters.retrieval.index import Index, search_of
 from adapters.routing import Route
 from adapters.tasks import Message, Query, Source
 from gpt.errors import GraftError
 from gpt.files import digest
-from serve.shelf import AUTO, Catalog
 from serve.worker import Worker
 
 REDRAW_SECONDS = 0.05
@@ -70,11 +70,10 @@ class Visit:
     ) -> AsyncGenerator[None, None]:
         """Fill in `turn`, and yield at each change. Without `inputs`, its text is parsed."""
         exchange = await asyncio.to_thread(self._exchange, turn, name, inputs)
-        goes_on = True
-        while goes_on:
-            request, before = await asyncio.to_thread(exchange.request), turn.tokens
+        rounds = iter(exchange)
+        while request := await asyncio.to_thread(next, rounds, None):
             request = replace(request, cache_salt=digest(["page", self.session or uuid4().hex]))
-            turn.steps = exchange.query.steps
+            turn.steps, before = exchange.query.steps, turn.tokens
             with self.worker.start(turn.name, request) as answer:
                 async for turn.answer, is_finished in answer.updates():
                     turn.tokens = before + len(answer.generation.tokens)
@@ -83,7 +82,7 @@ class Visit:
                     if not is_finished:
                         yield
                         await asyncio.sleep(REDRAW_SECONDS)
-            goes_on = await asyncio.to_thread(exchange.run_tools, turn.answer)
+            exchange.generation = answer.generation
         if exchange.forgotten:
             turn.remarks.append(f"the first {exchange.forgotten} turns no longer fit")
         if exchange.rounds == MAX_ROUNDS:

@@ -7,12 +7,13 @@ from typing import Any
 
 import gradio as gr
 
+from adapters.catalog import AUTO
 from adapters.tasks import Input, Sampling, load_task, task_names
 from gpt.errors import GraftError
 from serve.page import views
 from serve.page.answering import Turn, Visit
 from serve.page.controls import QUIET, DocumentPicker, SamplingPanel, shown_errors
-from serve.shelf import AUTO, Shelf
+from serve.shelf import Shelf
 from serve.worker import Worker
 
 SAMPLE_BUTTONS, SAMPLE_CHARS = 3, 44

@@ -10,12 +10,13 @@ from typing import Any
 import gradio as gr
 from fastapi import FastAPI
 
+from adapters.catalog import AUTO
 from gpt.errors import GraftError
 from serve.page import views
 from serve.page.answering import Turn, Visit, side_by_side
 from serve.page.chat import ChatTab
 from serve.page.controls import QUIET, shown_errors
-from serve.shelf import AUTO, Shelf
+from serve.shelf import Shelf
 from serve.worker import MAX_WAITING, Worker
 
 NOTE = "One base model; pick the adapter that answers, or let Auto choose."

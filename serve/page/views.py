@@ -6,10 +6,10 @@ from html import escape
 from typing import Any
 
 from adapters.assistant import Voice
+from adapters.catalog import Catalog
 from adapters.tasks import Source
 from adapters.tools.calls import read_calls
 from serve.page.answering import Turn
-from serve.shelf import Catalog
 
 CURVE_WIDTH, CURVE_HEIGHT = 300, 90
 

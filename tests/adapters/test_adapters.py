@@ -119,7 +119,7 @@ def test_packed_loss_and_gradients_are_those_of_examples_one_by_one(sft_keys, me
     trained = [p for p in job.model.parameters() if p.requires_grad]
     batch = collate(rows)
     assert batch.tokens.numel() < sum(row.length for row in rows)  # some begin alike
-    packed, alone = batch.loss(job.model, torch.device("cpu")), 0
+    packed, alone = job.objective.loss(job.model, batch), 0
     for row in rows:
         tokens = torch.tensor(row.tokens.tolist())
         answer = tokens.where(torch.tensor(row.trained), -100)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from adapters.config import ExamplesConfig
 from adapters.dataset import ExampleFeed, load_dataset
-from adapters.examples import read_examples, split_by_group
+from adapters.examples import ExampleReader, split_by_group
 from adapters.fitting import Fitter
 from adapters.tasks import Example, load_task
 from adapters.tasks.qa import UNANSWERABLE
@@ -34,7 +34,7 @@ SHAREGPT = [
 
 
 def examples_in(task, path, **columns):
-    return list(read_examples(load_task(task), [str(path)], columns))
+    return list(ExampleReader(load_task(task), [str(path)], columns))
 
 
 def user(text):

@@ -12,7 +12,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from adapters.config import ExamplesConfig
 from adapters.dataset import load_dataset
-from adapters.examples import ExampleReader, read_examples
+from adapters.examples import ExampleReader
 from adapters.fitting import Fitter
 from adapters.tasks import Example, Message, Task, load_task
 from adapters.tasks.cells import parsed
@@ -285,8 +285,8 @@ def test_the_test_split_reads_as_it_was_configured(tmp_path, task, record, colum
     task, config = load_task(task), ExamplesConfig(path=path, columns=columns)
     (tmp_path / "test.jsonl").write_text(load_dataset(task, config, FITTER, 0).test_records)
     again, configured = (
-        read_examples(task, [str(tmp_path / "test.jsonl")]),
-        read_examples(task, [path], columns),
+        ExampleReader(task, [str(tmp_path / "test.jsonl")]),
+        ExampleReader(task, [path], columns),
     )
     first, second = again
     assert first.answers == ["Yes."]
@@ -367,7 +367,7 @@ def test_a_list_is_read_as_python_and_numpy_print_it(texts):
 def test_a_list_in_a_cell_is_a_list_unless_the_passage_has_it(tmp_path, cell, answers):
     with (tmp_path / "a.csv").open("w") as file:
         csv.writer(file).writerows([["context", "question", "answers"], ["a = ['x']", "Q", cell]])
-    assert next(read_examples(load_task("qa"), [str(tmp_path / "a.csv")])).answers == answers
+    assert next(iter(ExampleReader(load_task("qa"), [str(tmp_path / "a.csv")]))).answers == answers
 
 
 def test_arguments_are_an_object_however_often_they_were_encoded(read):

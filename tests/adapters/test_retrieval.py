@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from adapters.config import ExamplesConfig
 from adapters.dataset import load_dataset
-from adapters.examples import read_examples
+from adapters.examples import ExampleReader
 from adapters.fitting import Fitter
 from adapters.retrieval import index as index_module
 from adapters.retrieval import passages
@@ -105,13 +105,13 @@ def test_recall_at_five_on_xquad(tmp_path):
         any(
             one.text in example.passage for one in index.search(example.query.inputs["question"], 5)
         )
-        for example in read_examples(RAG, files[1:])
+        for example in ExampleReader(RAG, files[1:])
     ]
     assert sum(hits) / len(hits) >= 0.95
 
 
 def test_training_prompts_cite_the_passage_with_the_answer_and_some_have_none():
-    examples = list(RAG.arrange(read_examples(RAG, [str(real_data("xquad_test.json"))])))
+    examples = list(RAG.arrange(ExampleReader(RAG, [str(real_data("xquad_test.json"))])))
     cited = set()
     for example in (example for example in examples if not example.declines):
         answer, number = re.fullmatch(r"(.*) \[(\d)\]", example.answers[0], re.DOTALL).groups()

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from adapters.assistant import Assistant
-from adapters.examples import read_examples
+from adapters.examples import ExampleReader
 from adapters.exchange import MAX_ROUNDS, Exchange, with_installed_tools
 from adapters.manifest import Manifest
 from adapters.tasks import Message, Query, Sampling, load_task
@@ -40,7 +40,7 @@ def assistant(tmp_path_factory):
 @pytest.fixture(scope="module")
 def bfcl():
     answers = str(real_data("bfcl_simple_answers.jsonl"))
-    return list(read_examples(TOOLS, [str(real_data("bfcl_simple.jsonl"))], answers=answers))
+    return list(ExampleReader(TOOLS, [str(real_data("bfcl_simple.jsonl"))], answers=answers))
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_openai_and_sharegpt_chats_give_one_example_with_no_loss_on_results(tmp_
         {"messages": openai, "tools": [{"type": "function", "function": ADD}]},
         {"conversations": sharegpt, "tools": json.dumps([ADD])},
     ]
-    first, second = read_examples(TOOLS, [str(write_jsonl(tmp_path / "a.jsonl", records))])
+    first, second = ExampleReader(TOOLS, [str(write_jsonl(tmp_path / "a.jsonl", records))])
     assert first == second
     right = write_calls("", [Call("add", {"a": 1})])
     assert (first.query.steps, set(TOOLS.score_example(right, first).values())) == ([], {100})
@@ -103,7 +103,7 @@ def test_openai_and_sharegpt_chats_give_one_example_with_no_loss_on_results(tmp_
 
 
 def test_gsm8k_steps_become_calls_whose_results_the_calculator_gives():
-    examples = list(read_examples(TOOLS, [str(real_data("gsm8k_test.jsonl"))]))
+    examples = list(ExampleReader(TOOLS, [str(real_data("gsm8k_test.jsonl"))]))
     steps = [
         (read_calls(said.content)[1][0], result.content)
         for example in examples

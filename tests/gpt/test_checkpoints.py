@@ -9,13 +9,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from gpt.data.batches import Batch
 from gpt.errors import GraftError, Interrupted
 from gpt.files import locked
 from gpt.model.store import open_model
 from gpt.run_folder import checkpoint_folder, checkpoint_steps, read_metrics
 from gpt.train.checkpoints import Progress
 from gpt.train.engine import TrainingEngine, import_deepspeed
+from gpt.train.objectives import NextTokenObjective
 from gpt.train.sizing import Workload
 from tests.helpers import curve, last_tensors, run_pretrain, run_sft
 
@@ -97,7 +97,11 @@ def test_a_signal_inside_a_step_or_an_evaluation_stops_at_the_next_pass(
         "train.eval_tokens=128",
         "zero.stage=3",
     ]
-    unbroken, original, calls = run_pretrain(tmp_path / "unbroken", *keys), Batch.loss, []
+    unbroken, original, calls = (
+        run_pretrain(tmp_path / "unbroken", *keys),
+        NextTokenObjective.loss,
+        [],
+    )
 
     def signalled(*arguments):
         calls.append(None)
@@ -105,7 +109,7 @@ def test_a_signal_inside_a_step_or_an_evaluation_stops_at_the_next_pass(
             os.kill(os.getpid(), signal.SIGTERM)
         return original(*arguments)
 
-    monkeypatch.setattr(Batch, "loss", signalled)
+    monkeypatch.setattr(NextTokenObjective, "loss", signalled)
     with pytest.raises(Interrupted):
         run_pretrain(tmp_path / "run", *keys)
     assert (len(calls), checkpoint_steps(tmp_path / "run")[-1]) == (call, step)
@@ -122,12 +126,12 @@ def test_fp16_skips_overflows_and_resumes_with_its_loss_scale(
     monkeypatch.setattr(
         Workload, "fit_device", lambda self, _: self.fit(torch.float16, 1, "cpu", 2**40)
     )
-    keys, original = [corpus, f"zero.stage={stage}"], Batch.loss
+    keys, original = [corpus, f"zero.stage={stage}"], NextTokenObjective.loss
     half = run_pretrain(tmp_path / "half", *keys)
     norms, expected = ([row["grad_norm"] for row in read_metrics(run)] for run in (half, finished))
     assert norms == pytest.approx(expected, rel=0.02)
 
-    monkeypatch.setattr(Batch, "loss", lambda *arguments: 20 * original(*arguments))
+    monkeypatch.setattr(NextTokenObjective, "loss", lambda *arguments: 20 * original(*arguments))
     unbroken = run_pretrain(tmp_path / "unbroken", *keys)
     counters = json.loads((checkpoint_folder(unbroken, 8) / "progress.json").read_text())[
         "counters"
@@ -226,13 +230,13 @@ def test_a_refused_write_loses_nothing(run, corpus):
 
 @pytest.mark.parametrize("stage", [0, 1])
 def test_a_non_finite_loss_never_reaches_a_checkpoint(tmp_path, monkeypatch, corpus, stage):
-    original, calls = Batch.loss, []
+    original, calls = NextTokenObjective.loss, []
 
     def poisoned(*arguments):
         calls.append(None)
         return original(*arguments) * (math.nan if len(calls) == 3 else 1)
 
-    monkeypatch.setattr(Batch, "loss", poisoned)
+    monkeypatch.setattr(NextTokenObjective, "loss", poisoned)
     with pytest.raises(GraftError, match=r"not finite by step 4.*step 2 is intact"):
         run_pretrain(tmp_path, corpus, EVERY_TWO, "train.log_every=100", f"zero.stage={stage}")
     assert checkpoint_steps(tmp_path) == [2]
@@ -298,6 +302,6 @@ def test_the_best_checkpoint_is_kept_and_is_the_result_and_patience_stops(
 
 
 def test_running_out_of_memory_names_the_keys_to_change(tmp_path, monkeypatch, corpus):
-    monkeypatch.setattr(Batch, "loss", lambda *_: torch.empty(2**60))
+    monkeypatch.setattr(NextTokenObjective, "loss", lambda *_: torch.empty(2**60))
     with pytest.raises(GraftError, match=r"out of memory: try train\.micro_batch=3, or train\.act"):
         run_pretrain(tmp_path, corpus)

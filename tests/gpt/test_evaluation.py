@@ -10,7 +10,7 @@ from gpt.errors import GraftError
 from gpt.evaluation.benchmarks import lambada, multiple_choice
 from gpt.evaluation.perplexity import perplexity
 from gpt.generate.weights import compact_weights
-from gpt.model.loss import score_targets
+from gpt.model.loss import log_probabilities
 from gpt.model.store import open_model
 from tests.helpers import ASCII, random_model, real_data, write_jsonl
 
@@ -165,4 +165,7 @@ def test_logits_far_from_zero_are_not_rounded_for_sampling_or_validation(width):
 
 def test_of_tokens_that_tie_only_the_one_that_greedy_decoding_takes_is_a_hit():
     logits = torch.tensor([[1.0, 3.0, 3.0]] * 2)
-    assert score_targets(torch.clone, 3, logits, torch.tensor([1, 2]))[1].tolist() == [True, False]
+    assert log_probabilities(torch.clone, 3, logits, torch.tensor([1, 2]))[1].tolist() == [
+        True,
+        False,
+    ]

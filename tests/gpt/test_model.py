@@ -24,6 +24,7 @@ from gpt.model.positions import sinusoids
 from gpt.model.shape import PRESETS, Shape
 from gpt.model.store import open_model
 from gpt.model.transformer import GPT, Block, count_parameters, empty_model
+from gpt.train.objectives import NextTokenObjective
 from tests.helpers import random_model, save_model
 from tests.simulated_card import kernels  # noqa: F401  (a CPU has no variable-length attention)
 
@@ -179,7 +180,7 @@ def test_a_new_model_starts_as_the_identity_with_a_uniform_guess():
 
 
 def loss_and_gradients(model, batch):
-    total = batch.loss(model, model.device)
+    total = NextTokenObjective().loss(model, batch)
     return total.detach(), *torch.autograd.grad(total, list(model.parameters()))
 
 
@@ -227,5 +228,19 @@ def test_an_adapters_block_traces_whole_and_once_for_all_padded_sizes():
             ids = [np.array([1] * shared + [n + 2] * 30, np.uint32) for n in range(count)]
             batch = collate([Row(row, row > 1) for row in ids], Padding(1024, 80))
             with torch.compiler.set_stance("default" if count == 3 else "fail_on_recompile"):
-                assert batch.loss(model, model.device).isfinite()
+                assert NextTokenObjective().loss(model, batch).isfinite()
     torch.compiler.reset()
+
+
+def test_log_probabilities_in_chunks_have_the_values_and_gradients_of_a_log_softmax(monkeypatch):
+    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 128 * 7)
+    model, (tokens, targets), weights = random_model(), torch.randint(90, (2, 40)), torch.randn(40)
+    plain = model(tokens[None])[0].log_softmax(1)[range(40), targets]
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.shape) or x, lambda x: x):
+        chunked, _ = model.log_probabilities(model.hidden_states(tokens[None])[0], targets)
+    assert all(shape[-1:] != (128,) for shape in kept), "no logits wait for the backward pass"
+    found, wanted = (
+        (x, *torch.autograd.grad(x @ weights, list(model.parameters()))) for x in (chunked, plain)
+    )
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)

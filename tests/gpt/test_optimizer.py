@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from gpt.config import PretrainConfig, ScheduleConfig
-from gpt.data.batches import Batch
 from gpt.model.store import open_model
 from gpt.run_folder import checkpoint_folder
+from gpt.train.objectives import NextTokenObjective
 from gpt.train.pretrain import pretraining_job
 from gpt.train.rules import Arithmetic, Muon
 from gpt.train.schedule import rate_factor
@@ -158,7 +158,7 @@ def test_a_step_whose_gradient_overflows_in_bf16_moves_no_weight(
         "train.precision=bfloat16",
         "train.checkpoint_every=1",
     ]
-    original, calls = Batch.loss, []
+    original, calls = NextTokenObjective.loss, []
 
     def overflowing(*arguments):
         calls.append(loss := original(*arguments))
@@ -166,7 +166,7 @@ def test_a_step_whose_gradient_overflows_in_bf16_moves_no_weight(
             loss.register_hook(lambda grad: grad * torch.inf)
         return loss
 
-    monkeypatch.setattr(Batch, "loss", overflowing)
+    monkeypatch.setattr(NextTokenObjective, "loss", overflowing)
     run = run_pretrain(tmp_path, *keys, "train.max_steps=4", "train.keep_checkpoints=4")
     before, skipped, after = (open_model(checkpoint_folder(run, n)).weights() for n in (2, 3, 4))
     torch.testing.assert_close(skipped, before, atol=0, rtol=0)

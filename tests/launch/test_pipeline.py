@@ -9,6 +9,7 @@ import yaml
 
 from adapters.retrieval.index import Index
 from gpt.run_folder import checkpoint_steps, read_metrics
+from launch.cli import app
 from launch.pipeline import Pipeline
 from launch.recipes import shipped_recipes
 from launch.toy_data import toy_records
@@ -94,7 +95,7 @@ def test_ctrl_c_finishes_no_stage_and_what_is_done_again_takes_later_ones_along(
 
 
 def test_training_stages_run_on_as_many_ranks_as_asked(capfd, pipeline):
-    Pipeline(str(pipeline), ["gpus=2", "stages.qa=null", "stages.scores=null"]).work()
+    Pipeline(app, str(pipeline), ["gpus=2", "stages.qa=null", "stages.scores=null"]).work()
     assert " on 2 x " in capfd.readouterr().out
 
 
@@ -115,4 +116,4 @@ def test_a_slip_in_any_stage_is_found_before_the_first_starts(graft, pipeline, o
 
 @pytest.mark.parametrize("name", shipped_recipes("pipelines"))
 def test_shipped_pipelines_train_score_and_serve(name):
-    assert {"sft", "eval", "serve"} <= {stage.command for stage in Pipeline(name).stages}
+    assert {"sft", "eval", "serve"} <= {stage.command for stage in Pipeline(app, name).stages}
