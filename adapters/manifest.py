@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from adapters.template import ChatTemplate
-from gpt.files import DamagedFileError, read_versioned, write_versioned
+from gpt.chat.template import ChatTemplate
+from gpt.storage.files import DamagedFileError, read_versioned, write_versioned
 
 FORMAT_VERSION = 1
 MANIFEST_FILE, ROUTING_FILE = "graft-tuning.json", "graft-routing.json"

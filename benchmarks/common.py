@@ -59,7 +59,7 @@ def timed(*command: object, cwd: Path | None = None) -> Finished:
 
 def native_dtype() -> str:
     """The number format that Graft picks here, for a peer to use too."""
-    from gpt.hardware import default_device, pick_dtype
+    from gpt.device.hardware import default_device, pick_dtype
 
     return str(pick_dtype("auto", default_device())).removeprefix("torch.")
 
@@ -69,8 +69,8 @@ def random_adapters(base: str | Path, folder: Path, count: int) -> list[str]:
     import torch
     from safetensors.torch import save_file
 
-    from adapters import lora
     from adapters.config import LoraConfig
+    from adapters.lora import layers as lora
     from gpt.model.store import open_model
     from gpt.model.transformer import empty_model
 

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.common import GRAFT, data, report, timed
-from gpt.run_folder import read_metrics
+from gpt.storage.run_folder import read_metrics
 
 TASKS = {  # training file, steps, test file, metric
     "instruction": ("alpaca_9k.json.gz", 80, None, "rouge_l"),

@@ -19,9 +19,18 @@ TASKS = {
 def main(limits: list[str], untuned: bool) -> None:
     model, rows = SMOLLM if untuned else "openai-community/gpt2", []
     for (task, (name, metric)), limit in zip(TASKS.items(), limits, strict=True):
-        exam = ["--task", task, "--data", data(name), "--limit", limit, "--dtype=float32", "--json"]
-        exam += ["--window=1024"] * (task == "perplexity")
-        ours = timed(GRAFT, "eval", model, *exam)
+        evaluation = [
+            "--task",
+            task,
+            "--data",
+            data(name),
+            "--limit",
+            limit,
+            "--dtype=float32",
+            "--json",
+        ]
+        evaluation += ["--window=1024"] * (task == "perplexity")
+        ours = timed(GRAFT, "eval", model, *evaluation)
         theirs = timed(
             sys.executable, "-m", "benchmarks.peers.harness", model, task, data(name), limit
         )

@@ -21,7 +21,7 @@ from benchmarks.common import (
     step_seconds,
     timed,
 )
-from gpt.run_folder import read_metrics
+from gpt.storage.run_folder import read_metrics
 
 FILES = {
     "qa": ("squad_v2_train.json.gz", "xquad_test.json"),
@@ -39,8 +39,8 @@ SHOWN = ("exact_match", "f1", "rouge_l", "loss", "stopped")
 def write_rows(recipe: str, keys: list[str], tokens: int, path: Path) -> dict[str, int]:
     """The examples that make about `tokens` training tokens, for the peer."""
     from adapters.config import SftConfig
-    from adapters.sft import open_tuning
-    from launch.recipes import load_config
+    from adapters.tuning.sft import open_tuning
+    from gpt.recipes import load_config
 
     limit = 300
     for _ in range(2):
@@ -78,8 +78,8 @@ def train_trl(rows: Path, method: str, at_once: int, out: Path) -> dict[str, flo
 
 def score(task: str, answers: int, result: Path | None, is_full: bool) -> dict[str, float]:
     model = [SMOLLM] if result is None else [result] if is_full else [SMOLLM, "--adapter", result]
-    exam = ["--task", task, "--data", data(FILES[task][1]), "--limit", answers, "--json"]
-    scores = json.loads(timed(GRAFT, "eval", *model, *exam).output)
+    evaluation = ["--task", task, "--data", data(FILES[task][1]), "--limit", answers, "--json"]
+    scores = json.loads(timed(GRAFT, "eval", *model, *evaluation).output)
     return {name: scores[name] for name in SHOWN if name in scores}
 
 

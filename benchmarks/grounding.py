@@ -11,10 +11,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from adapters.examples import ExampleReader
 from adapters.tasks import load_task
+from adapters.tuning.examples import ExampleReader
 from benchmarks.common import GRAFT, SMOLLM, data, remembered, report, timed
-from gpt.run_folder import read_metrics
+from gpt.storage.run_folder import read_metrics
 
 HIDDEN = ("_stderr", "too_long")
 

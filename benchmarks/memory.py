@@ -14,9 +14,9 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.common import report
 from gpt.config import PretrainConfig
+from gpt.recipes import load_config
 from gpt.train.pretrain import pretrain
 from launch.planning import plan_recipe
-from launch.recipes import load_config
 
 BYTE_PAIRS = "model.layers=4 model.width=256 model.context=256 train.batch_tokens=1024"
 CASES = {

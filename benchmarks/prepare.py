@@ -10,8 +10,8 @@ from pathlib import Path
 
 from benchmarks.common import GRAFT, data, options, report, timed
 from benchmarks.untuned import OTHER_TEXT, SHORT_DOCUMENTS
-from gpt.data.documents import read_pieces
-from gpt.data.sources import find_parts
+from gpt.data.formats.documents import read_pieces
+from gpt.data.sources.parts import find_parts
 from gpt.tokenizer import GPT2Tokenizer, load_tokenizer
 
 

@@ -20,9 +20,9 @@ from benchmarks.untuned import OTHER_TEXT, SHORT_DOCUMENTS
 from gpt.config import PretrainConfig
 from gpt.data.corpus import open_corpus
 from gpt.data.windows import WindowFeed
-from gpt.run_folder import read_metrics
+from gpt.recipes import load_config
+from gpt.storage.run_folder import read_metrics
 from gpt.train.pretrain import pretrain
-from launch.recipes import load_config
 
 Rows = Sequence[dict[str, Any]]
 SMALL = {"layers": 2, "width": 128, "context": 64}

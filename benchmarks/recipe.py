@@ -11,7 +11,7 @@ from typing import Any
 
 from benchmarks.common import GRAFT, data, options, report, timed
 from benchmarks.untuned import SHORT_DOCUMENTS
-from gpt.run_folder import read_metrics
+from gpt.storage.run_folder import read_metrics
 
 CLASSIC = (
     "model.preset=gpt2-124m model.heads=4 model.tied_head=true optimizer.name=adamw "

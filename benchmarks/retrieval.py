@@ -5,9 +5,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from adapters.examples import ExampleReader
 from adapters.retrieval.store import open_index
 from adapters.tasks import load_task
+from adapters.tuning.examples import ExampleReader
 from benchmarks.common import GRAFT, data, report, timed
 
 

@@ -7,9 +7,9 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from adapters.examples import ExampleReader, split_by_group
-from adapters.routing import Profile, Router
+from adapters.answering.routing import Profile, Router
 from adapters.tasks import Example, load_task
+from adapters.tuning.examples import ExampleReader, split_by_group
 from benchmarks.common import data, report
 
 SOURCES = {  # fitted on the first, tried on the second

@@ -14,9 +14,9 @@ import numpy as np
 
 from benchmarks.common import GRAFT, data, options, report, timed
 from benchmarks.untuned import OTHER_TEXT
-from gpt.data.documents import read_pieces
-from gpt.data.sources import find_parts
-from gpt.run_folder import read_metrics
+from gpt.data.formats.documents import read_pieces
+from gpt.data.sources.parts import find_parts
+from gpt.storage.run_folder import read_metrics
 
 # The settings for a CPU in nanoGPT's README.
 NANOGPT = (

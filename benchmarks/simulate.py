@@ -22,15 +22,15 @@ import numpy as np
 
 from benchmarks.common import report
 from benchmarks.peers.stock_trainer import StockTrainer
-from gpt import fast_paths
-from gpt.data.batches import Row, deal, most_uneven_rows
-from gpt.hardware import GIB, choose_card, find_card
+from gpt.data.batches import Row, most_uneven_rows, split_evenly
+from gpt.device import fast_paths
+from gpt.device.hardware import GIB, choose_card, find_card
 from gpt.tokenizer import CharTokenizer
-from gpt.train.checkpoints import Checkpoints
 from gpt.train.job import Job
-from gpt.train.plan import Hardware, Plan, make_plan
+from gpt.train.resuming.checkpoints import Checkpoints
 from gpt.train.run import train
-from gpt.train.sizing import Workload
+from gpt.train.sizing.plan import Hardware, Plan, make_plan
+from gpt.train.sizing.workload import Workload
 from gpt.train.trainer import Trainer
 from launch.exits import exiting_cleanly
 from launch.planning import size_recipe
@@ -102,12 +102,12 @@ def run_graft(workload: Workload, rows: list[Row], folder: str) -> Counter[str]:
 
 def run_peer(workload: Workload, rows: list[Row], plan: Plan) -> Counter[str]:
     """With all the memory that it wants, for one rank's share in as many passes as ours."""
-    hands = deal(rows, plan.accumulation * plan.ranks)[:: plan.ranks]
+    parts = split_evenly(rows, plan.accumulation * plan.ranks)[:: plan.ranks]
     capacity, card.capacity = card.capacity, 2**50
     peer = StockTrainer(workload, plan.precision)
-    peer.step(hands[:1])
+    peer.step(parts[:1])
     before = card.counts.copy()
-    peer.step(hands)
+    peer.step(parts)
     card.capacity = capacity
     return card.counts - before
 

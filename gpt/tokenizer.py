@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt.errors import GraftError
-from gpt.files import digest, read_versioned, write_versioned
-from gpt.hub import TOKENIZER_FILES, local_folder
-from gpt.run_folder import result_of
+from gpt.storage.files import digest, read_versioned, write_versioned
+from gpt.storage.hub import TOKENIZER_FILES, local_folder
+from gpt.storage.run_folder import result_of
 
 FORMAT_VERSION = 1
 DESCRIPTION_FILE = "graft-tokenizer.json"

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, overload
 from graft.training import running
 
 if TYPE_CHECKING:
-    from adapters.catalog import Catalog
-    from adapters.exchange import Exchange
+    from adapters.answering.catalog import Catalog
+    from adapters.answering.exchange import Exchange
     from gpt.generate.engine import Engine
 
 Chat = Sequence[Mapping[str, Any]]
@@ -31,7 +31,7 @@ class Model:
         return self._catalog.names[1:-1]
 
     @overload
-    def generate(self, prompts: str, adapter: str | None = None, **sampling: Any) -> str: ...  # type: ignore[overload-overlap]
+    def generate(self, prompts: str, adapter: str | None = None, **sampling: Any) -> str: ...
 
     @overload
     def generate(
@@ -54,14 +54,14 @@ class Model:
         self, prompt: str | Chat, adapter: str | None = None, **sampling: Any
     ) -> Iterator[str]:
         """The answer in pieces, as it comes. Tools' results and sources go to standard error."""
-        from adapters.streaming import stream_text
+        from adapters.answering.streaming import stream_text
 
         return stream_text(self._exchange(prompt, adapter, sampling))
 
     def _answers(
         self, prompts: Sequence[str | Chat], adapter: str | None, sampling: dict[str, Any]
     ) -> list[str]:
-        from adapters.exchange import run_exchanges
+        from adapters.answering.exchange import run_exchanges
 
         exchanges = [self._exchange(prompt, adapter, sampling) for prompt in prompts]
         with running(progress=True):
@@ -71,7 +71,7 @@ class Model:
     def _exchange(
         self, prompt: str | Chat, adapter: str | None, sampling: dict[str, Any]
     ) -> "Exchange":
-        from adapters.streaming import start_exchange
+        from adapters.answering.streaming import start_exchange
 
         name = adapter or (self.adapters[0] if len(self.adapters) == 1 else "auto")
         return start_exchange(self._engine, self._catalog, name, prompt, sampling)
@@ -89,8 +89,8 @@ def load(
 
     `adapters` is one, a folder of them, or a mapping from names to adapters.
     """
-    from adapters.assistant import Assistant
-    from adapters.catalog import open_catalog
+    from adapters.answering.assistant import Assistant
+    from adapters.answering.catalog import open_catalog
 
     assistant = Assistant(model, dtype, int8)
     return Model(assistant.engine, open_catalog(assistant, adapters, index))

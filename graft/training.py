@@ -12,7 +12,7 @@ Examples = Iterable[Mapping[str, Any]]
 
 @contextmanager
 def running(progress: bool) -> Iterator[None]:
-    from gpt.data.notes import shows_bars
+    from gpt.notes import shows_bars
 
     before = shows_bars.set(progress)
     try:
@@ -27,7 +27,7 @@ def pretrain(recipe: str | Path, keys: Keys = (), *, progress: bool = True) -> P
     `recipe` is a YAML file or a shipped name, and `keys` overrides it: `{"run.dir": ...}`.
     """
     from gpt.config import PretrainConfig
-    from launch.recipes import load_config
+    from gpt.recipes import load_config
 
     config = load_config(PretrainConfig, str(recipe), keys)
     from gpt.train.pretrain import pretrain
@@ -46,14 +46,14 @@ def sft(
     `examples`, a list of dicts or a `datasets.Dataset`, take the place of `data.path`.
     """
     from adapters.config import SftConfig
-    from launch.recipes import as_overrides, load_config
+    from gpt.recipes import as_overrides, load_config
 
     if examples is not None:
-        from adapters.in_memory import as_file
+        from adapters.tuning.in_memory import as_file
 
         keys = dict(as_overrides(keys)) | {"data.path": as_file(examples)}
     config = load_config(SftConfig, str(recipe), keys)
-    from adapters.sft import fine_tune
+    from adapters.tuning.sft import fine_tune
 
     with running(progress):
         fine_tune(config)
@@ -73,11 +73,11 @@ def evaluate(
     **options: Any,
 ) -> dict[str, float]:
     """The metrics of `graft eval --json`. `options` are its other ones, such as `dtype`."""
-    from adapters.in_memory import as_file
-    from launch.scoring import Exam
+    from adapters.evaluation.comparison import Evaluation
+    from adapters.tuning.in_memory import as_file
 
     source = str(data if isinstance(data, str | Path) else as_file(data))
-    exam = Exam(task, source, limit, index=index, **options)
+    evaluation = Evaluation(task, source, limit, index=index, **options)
     with running(progress):
-        (result,) = exam.score(str(model), [str(adapter) if adapter else None])
+        (result,) = evaluation.score(str(model), [str(adapter) if adapter else None])
     return result.metrics

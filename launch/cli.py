@@ -142,7 +142,7 @@ def sft(
 ) -> None:
     """Fine-tune an adapter or a whole model on examples. Run it again to resume."""
     if dry_run:
-        from adapters.sft import dry_run as describe
+        from adapters.tuning.sft import dry_run as describe
 
         print(describe(config, overrides or []))
         return
@@ -171,13 +171,13 @@ def evaluate(
     out: Annotated[Path | None, Option(help="A JSON file for the scores and all answers.")] = None,
 ) -> None:
     """Score a model or an adapter, or compare several."""
-    from launch.score_files import check_scores_file, save, show
-    from launch.scoring import Exam
+    from adapters.evaluation.comparison import Evaluation
+    from adapters.evaluation.results import check_scores_file, save, show
 
     if out:
         check_scores_file(out, [data, answers or data])
-    exam = Exam(task, data, limit, answers, index, tools, dtype, int8, window)
-    results = exam.compare(model, adapter or [], versus or [], with_base)
+    evaluation = Evaluation(task, data, limit, answers, index, tools, dtype, int8, window)
+    results = evaluation.compare(model, adapter or [], versus or [], with_base)
     if out:
         save(results, out)
     metrics = {name: result.metrics for name, result in results.items()}
@@ -273,7 +273,7 @@ def export(
 
         export_space(model, adapter, index, out)
     else:
-        from adapters.export import export
+        from adapters.publish.export import export
 
         export(model, adapter, kind, out, dtype, merge=merge)
     print(f"wrote {out}")
@@ -287,7 +287,7 @@ def push(
     data_licence: Annotated[str | None, Option(help="Your data's licence, for the card.")] = None,
 ) -> None:
     """Upload to the Hugging Face hub, privately unless asked otherwise."""
-    from adapters.publishing import push
+    from adapters.publish.push import push
 
     print(f"pushed to {push(path, repo_id, public, data_licence)}")
 
@@ -295,7 +295,7 @@ def push(
 @adapters_app.command("list")
 def list_adapters(folder: Path) -> None:
     """Show the adapters in a folder."""
-    from adapters.store import adapter_folders, open_adapter
+    from adapters.lora.store import adapter_folders, open_adapter
 
     for adapter in map(open_adapter, adapter_folders(folder)):
         manifest = adapter.manifest
@@ -311,7 +311,7 @@ def inspect(adapter: str) -> None:
     """Print an adapter's manifest and LoRA settings."""
     from dataclasses import asdict
 
-    from adapters.store import open_adapter
+    from adapters.lora.store import open_adapter
 
     stored = open_adapter(adapter)
     lora = {key: value for key, value in stored.peft_config.items() if value}
@@ -326,7 +326,7 @@ def merge(
     weight: Annotated[list[float] | None, Option(help="Once for each; equal by default.")] = None,
 ) -> None:
     """Merge adapters by weight into one, or into their base."""
-    from adapters.merge import merge_adapters
+    from adapters.lora.merge import merge_adapters
 
     merge_adapters(adapters, weight, base, out)
     print(f"wrote {out}")
@@ -339,7 +339,7 @@ def bind(
     out: Annotated[Path, Option(help="A new folder.")],
 ) -> None:
     """Copy an adapter for use on a base other than the one that it names."""
-    from adapters.merge import bind_adapter
+    from adapters.lora.merge import bind_adapter
 
     bind_adapter(adapter, base, out)
     print(f"wrote {out}")

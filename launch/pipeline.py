@@ -20,16 +20,16 @@ from typer import Typer
 from typer.main import get_command
 
 from adapters.config import SftConfig
+from adapters.evaluation.comparison import Evaluation
 from adapters.tasks import load_task
 from gpt.config import PretrainConfig
-from gpt.data.folders import files_matching
+from gpt.data.sources.folders import files_matching
 from gpt.errors import GraftError
-from gpt.files import digest, locked, read_versioned, write_versioned
-from gpt.outputs import check_output, record_output, unused_path
+from gpt.recipes import check, load_config, read_recipe
 from gpt.section import Section
-from launch.recipes import check, load_config, read_recipe
+from gpt.storage.files import digest, locked, read_versioned, write_versioned
+from gpt.storage.outputs import check_output, record_output, unused_path
 from launch.report import write_report
-from launch.scoring import Exam
 
 FORMAT_VERSION = 1
 STATE_FILE, REPORT_FILE = "pipeline.json", "report.md"
@@ -98,7 +98,7 @@ def _read_stage(app: Typer, name: str, line: str, values: dict[str, str]) -> Sta
             load_task(config.task)
         return Stage(name, words, config.run.dir, config.model_dump(mode="json"))
     if words[0] == "eval":
-        Exam(given["task"], given["data"])
+        Evaluation(given["task"], given["data"])
     if words[0] == "eval" and not given["out"]:
         given["out"] = Path(values["dir"], "scores", f"{name}.json")
         words += ["--out", str(given["out"])]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from adapters.config import SftConfig
-from adapters.lora import add_lora
+from adapters.lora.layers import add_lora
 from gpt.config import PretrainConfig
 from gpt.data.corpus import peek_at_corpus
 from gpt.data.shards import find_bin_files, is_prepared
@@ -13,11 +13,11 @@ from gpt.errors import GraftError
 from gpt.model.shape import Shape
 from gpt.model.store import open_model
 from gpt.model.transformer import empty_model
-from gpt.run_folder import CONFIG_FILE, RESULT, checkpoint_steps
-from gpt.train.plan import Hardware, Plan, make_plan
+from gpt.recipes import check, known_keys, read_recipe, shipped_recipes
+from gpt.storage.run_folder import CONFIG_FILE, RESULT, checkpoint_steps
 from gpt.train.pretrain import count_steps, run_shape
-from gpt.train.sizing import Workload
-from launch.recipes import check, known_keys, read_recipe, shipped_recipes
+from gpt.train.sizing.plan import Hardware, Plan, make_plan
+from gpt.train.sizing.workload import Workload
 
 COMMANDS: dict[str, type[PretrainConfig | SftConfig]] = {
     "pretrain": PretrainConfig,

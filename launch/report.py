@@ -7,9 +7,9 @@ from datetime import timedelta
 from pathlib import Path
 from urllib.parse import quote
 
-from gpt.files import write_text
-from gpt.run_folder import PLOT_FILE, read_metrics
-from launch.score_files import SHOWN_ANSWERS, cell, metric_names
+from adapters.evaluation.results import SHOWN_ANSWERS, cell, metric_names
+from gpt.storage.files import write_text
+from gpt.storage.run_folder import PLOT_FILE, read_metrics
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

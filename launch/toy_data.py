@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from gpt.outputs import check_output, write_output
+from gpt.storage.outputs import check_output, write_output
 
 MODULES = (
     "argparse collections datetime decimal email.message json logging pathlib statistics threading"

@@ -15,14 +15,14 @@ from pathlib import Path
 import uvicorn
 from fastapi import FastAPI
 
-from adapters.assistant import Assistant
+from adapters.answering.assistant import Assistant
+from gpt.device.hardware import release_threads
 from gpt.errors import GraftError
 from gpt.generate.engine import Engine
 from gpt.generate.weights import SMALL_WIDTH
-from gpt.hardware import release_threads
 from serve.api.routes import api_routes
 from serve.guards import Guards
-from serve.shelf import Shelf
+from serve.hot_swap import AdapterWatcher
 from serve.warmup import compiling
 from serve.worker import Worker
 
@@ -87,8 +87,8 @@ def serve(settings: Settings) -> None:
         engine = assistant.engine
         sys.setswitchinterval(SWITCH_SECONDS)
         _size_cache(engine, settings)
-        shelf = cleanup.enter_context(
-            closing(Shelf(assistant, settings.adapters, settings.index, say))
+        watcher = cleanup.enter_context(
+            closing(AdapterWatcher(assistant, settings.adapters, settings.index, say))
         )
         release_threads()  # the engine's thread starts its own
         worker = cleanup.enter_context(closing(Worker(engine)))
@@ -97,17 +97,17 @@ def serve(settings: Settings) -> None:
             engine.fall_back()
         elif (settings.compile or is_large) and not engine.decode.is_compiled:
             cleanup.enter_context(compiling(assistant, worker))
-        app = FastAPI(routes=api_routes(shelf, worker), openapi_url=None)
+        app = FastAPI(routes=api_routes(watcher, worker), openapi_url=None)
         is_open = key or settings.is_guarded_outside
         app.add_middleware(Guards, key=key, host=None if is_open else settings.host)
         if settings.page:
             from serve.page.layout import mount_page
 
-            mount_page(app, shelf, worker, settings.note)
+            mount_page(app, watcher, worker, settings.note)
         shown = f"[{settings.host}]" if ":" in settings.host else settings.host
         url = f"http://{shown}:{listener.getsockname()[1]}"
         say(f"up to {engine.slots} answers at once, in {engine.context:,} tokens of context each")
-        say(f"serving {', '.join(shelf.catalog.names)} at {url}")
+        say(f"serving {', '.join(watcher.catalog.names)} at {url}")
         # Without a desktop, this would start a text browser in the terminal.
         if settings.browse and (sys.platform == "darwin" or os.environ.get("DISPLAY")):
             webbrowser.open(url)

@@ -8,19 +8,19 @@ from importlib.metadata import Distribution, distribution, entry_points, version
 from importlib.resources import files
 from pathlib import Path
 
-from adapters.card import description, front_matter
-from adapters.publishing import SPACE_FILE, SPACE_PACKAGES, copy_public
+from adapters.lora.store import adapter_folders, open_adapter
+from adapters.publish.card import description, front_matter
+from adapters.publish.push import SPACE_FILE, SPACE_PACKAGES, copy_public
 from adapters.retrieval.store import open_index
-from adapters.store import adapter_folders, open_adapter
 from adapters.tasks import load_task
 from gpt.errors import GraftError
-from gpt.files import read_versioned, write_versioned
-from gpt.hub import MODEL_FILES, local_folder, snapshot_of
 from gpt.model.store import open_model
-from gpt.outputs import creating
-from gpt.run_folder import METRICS_FILE
+from gpt.storage.files import read_versioned, write_versioned
+from gpt.storage.hub import MODEL_FILES, local_folder, snapshot_of
+from gpt.storage.outputs import creating
+from gpt.storage.run_folder import METRICS_FILE
+from serve.hot_swap import SAMPLES_FILE
 from serve.server import Settings, serve
-from serve.shelf import SAMPLES_FILE
 
 FORMAT_VERSION = 1
 NOT_FOR_SERVING = {"datasets", "deepspeed", "gguf", "matplotlib", "peft", "rouge-score", "wandb"}

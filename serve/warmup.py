@@ -13,8 +13,8 @@ from threading import Thread
 
 import torch
 
-from adapters.assistant import Assistant, start_engine
-from gpt.hardware import DTYPES, default_device, missing_for_compiling
+from adapters.answering.assistant import Assistant, start_engine
+from gpt.device.hardware import DTYPES, default_device, missing_for_compiling
 from gpt.model.shape import Shape
 from gpt.model.transformer import GPT
 from gpt.tokenizer import CharTokenizer

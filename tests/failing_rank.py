@@ -6,7 +6,7 @@ import time
 from itertools import count
 from pathlib import Path
 
-from gpt.train.engine import TrainingEngine
+from gpt.train.step import TrainingEngine
 from launch.cli import main
 
 step, calls = TrainingEngine.step, count(1)

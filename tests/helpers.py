@@ -12,15 +12,15 @@ import torch
 from safetensors.torch import load_file
 
 from adapters.config import SftConfig
-from adapters.sft import fine_tune
+from adapters.tuning.sft import fine_tune
 from gpt.config import PretrainConfig
 from gpt.model import store
 from gpt.model.shape import Shape
 from gpt.model.transformer import GPT
-from gpt.run_folder import read_metrics
+from gpt.recipes import load_config
+from gpt.storage.run_folder import read_metrics
 from gpt.tokenizer import CharTokenizer
 from gpt.train.pretrain import pretrain
-from launch.recipes import load_config
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent

@@ -9,7 +9,7 @@ import matplotlib.figure  # noqa: F401
 import torch
 
 import gpt.train.pretrain  # noqa: F401
-from gpt.train.engine import import_deepspeed
+from gpt.train.step import import_deepspeed
 from launch.cli import main
 from tests.helpers import free_port
 

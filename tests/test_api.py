@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import graft as api
-from gpt.run_folder import checkpoint_steps
+from gpt.storage.run_folder import checkpoint_steps
 from launch.toy_data import toy_records
 from tests.gpt.test_checkpoints import signal_during_step
 from tests.helpers import GRAFT, PRETRAIN_RECIPE, ROOT, SFT_RECIPE, curve, execute, run_sft

@@ -7,12 +7,12 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from gpt.data.documents import read_pieces
-from gpt.data.notes import Notify, ignore
-from gpt.data.records import Record, read_records
-from gpt.data.sources import CORPUS_FORMATS, RECORD_FORMATS, File, Part
-from gpt.data.text_column import TEXT_COLUMNS, TextColumn, text_of
+from gpt.data.formats.documents import read_pieces
+from gpt.data.formats.records import Record, read_records
+from gpt.data.formats.text_column import TEXT_COLUMNS, TextColumn, text_of
+from gpt.data.sources.parts import CORPUS_FORMATS, RECORD_FORMATS, File, Part
 from gpt.errors import GraftError
+from gpt.notes import Notify, ignore
 
 FORMATS = CORPUS_FORMATS | {".markdown", ".pdf"}
 COLUMNS = (*TEXT_COLUMNS, "context", "passage")

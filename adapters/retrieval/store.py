@@ -13,12 +13,12 @@ import pyarrow
 
 from adapters.retrieval.index import Index, Vectors, embed
 from adapters.retrieval.passages import FORMATS, Passage, passage_column, read_passages
-from gpt.data.documents import READER_VERSION
-from gpt.data.notes import Notify
-from gpt.data.records import MissingColumnError
-from gpt.data.sources import File, Part, check_outside, find_parts
+from gpt.data.formats.documents import READER_VERSION
+from gpt.data.formats.records import MissingColumnError
+from gpt.data.sources.parts import File, Part, check_outside, find_parts
 from gpt.errors import GraftError
-from gpt.files import (
+from gpt.notes import Notify
+from gpt.storage.files import (
     LOCK_FILE,
     DamagedFileError,
     atomic,

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from adapters.plugins import load_plugin, plugin_names
 from adapters.tasks.fields import Fields
 from adapters.tasks.query import Prompt, Query, Source
-from adapters.template import Message
+from gpt.chat.template import Message
 from gpt.generate.sampling import Sampling
 
 DESIRABLE = "desirable"

@@ -6,7 +6,9 @@ from dataclasses import replace
 
 from adapters.tasks import Example, Fields, Message, Sampling, Task
 from adapters.tasks.base import MARKS
-from adapters.tasks.chats import (
+from adapters.tasks.fields import is_empty
+from adapters.tasks.metrics import rouge_scores
+from adapters.tasks.parsing.chats import (
     CHAT_COLUMNS,
     REASONING,
     as_turns,
@@ -17,8 +19,6 @@ from adapters.tasks.chats import (
     with_answer,
     with_reasoning,
 )
-from adapters.tasks.fields import is_empty
-from adapters.tasks.metrics import rouge_scores
 
 METADATA = {"id", "idx", "index", "uuid", "unnamed:_0", "source", "url", "meta", "metadata"}
 """Beside any other column, a `text` may be half of an example that is meant for another task."""

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from adapters.tasks import Example, Fields, Message, Prompt, Query, Sampling, Task
 from adapters.tasks.base import MARKS
-from adapters.tasks.cells import parsed
-from adapters.tasks.chats import (
+from adapters.tasks.metrics import rouge_scores
+from adapters.tasks.parsing.cells import parsed
+from adapters.tasks.parsing.chats import (
     CHAT_COLUMNS,
     last_exchange,
     messages_in,
@@ -18,11 +19,10 @@ from adapters.tasks.chats import (
     system_in,
     with_answer,
 )
-from adapters.tasks.metrics import rouge_scores
-from adapters.template import UntrainedMessage
 from adapters.tools.builtin import Calculator
 from adapters.tools.calls import Call, Function, read_calls, write_calls
 from adapters.tools.grammar import call_grammar
+from gpt.chat.template import UntrainedMessage
 
 CALCULATOR = Function("calculator", Calculator.description, Calculator.parameters)
 WORKED_STEP = re.compile(r"<<([^<>=]*)=([^<>]*)>>")

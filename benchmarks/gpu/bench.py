@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from gpt.hardware import default_device
+from gpt.device.hardware import default_device
 from gpt.model.shape import Shape
 from gpt.model.store import save_model
 from gpt.model.transformer import GPT

@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from adapters.assistant import Assistant
+from adapters.answering.assistant import Assistant
 from adapters.config import SftConfig
-from adapters.sft import fine_tune
+from adapters.tuning.sft import fine_tune
 from benchmarks.common import random_adapters, timed
 from benchmarks.gpu.bench import Bench
 from benchmarks.pretraining import ours, start_afresh, summary
 from gpt.data.batches import Row, collate
+from gpt.device.hardware import default_device, pick_dtype
 from gpt.generate.request import Request
 from gpt.generate.sampling import Sampling
-from gpt.hardware import default_device, pick_dtype
 from gpt.model.store import open_model
-from gpt.run_folder import RESULT, checkpoint_folder, read_metrics
+from gpt.recipes import load_config
+from gpt.storage.run_folder import RESULT, checkpoint_folder, read_metrics
 from gpt.train.objectives import NextTokenObjective
-from launch.recipes import load_config
 from launch.toy_data import toy_records
 
 Results = Iterator[dict[str, Any]]
@@ -119,7 +119,7 @@ def decoding(bench: Bench) -> Results:
         random_adapters(bench.random_base(), folder, 3),
         Assistant(bench.random_base(), "float32"),
     )
-    adapters = [assistant.load_voice(name and folder / name).adapter for name in (None, *names)]
+    adapters = [assistant.load_adapter(name and folder / name).adapter for name in (None, *names)]
     requests = [
         Request(chance.integers(200, size=5 + 23 * n).tolist(), Sampling(6 + n, 0), adapters[n % 4])
         for n in range(7)

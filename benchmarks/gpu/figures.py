@@ -7,21 +7,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from adapters.assistant import Assistant
+from adapters.answering.assistant import Assistant
 from adapters.config import SftConfig
-from adapters.export import export
-from adapters.sft import fine_tune, fine_tuning_job, open_tuning
+from adapters.publish.export import export
+from adapters.tuning.sft import fine_tune, fine_tuning_job, open_tuning
 from benchmarks import pretraining
 from benchmarks.common import native_dtype, random_adapters
 from benchmarks.gpu.bench import Bench
 from benchmarks.gpu.checks import Results
 from benchmarks.peers.attention import least_seconds, seconds
+from gpt.device.hardware import GIB, default_device
 from gpt.generate.request import Request
 from gpt.generate.sampling import Sampling
-from gpt.hardware import GIB, default_device
-from gpt.run_folder import read_metrics
+from gpt.recipes import load_config
+from gpt.storage.run_folder import read_metrics
 from launch.planning import plan_recipe
-from launch.recipes import load_config
 
 CAP_GIB = 11
 
@@ -137,7 +137,7 @@ def serving(bench: Bench) -> Results:
 
     (peer, names), tokens = _peer_with_adapters(bench, 16), 8 if bench.small else 128
     assistant = Assistant(bench.random_base())
-    adapters = {n: assistant.load_voice(bench.folder / "adapters-16" / n).adapter for n in names}
+    adapters = {n: assistant.load_adapter(bench.folder / "adapters-16" / n).adapter for n in names}
     assistant.engine.slots = 64
     assistant.engine.cache.reserve(64, 256)
     compiling = seconds(assistant.engine.decode.compile)

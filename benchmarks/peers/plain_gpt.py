@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gpt.data.batches import Feed, Row
-from gpt.hardware import default_device, pick_dtype
+from gpt.device.hardware import default_device, pick_dtype
 
 
 @dataclass(frozen=True)

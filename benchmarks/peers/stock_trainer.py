@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 
 from gpt.data.batches import Row
+from gpt.device.hardware import DTYPES
 from gpt.errors import GraftError
 from gpt.export.huggingface import _sizes, stock_family
-from gpt.hardware import DTYPES
 from gpt.model.shape import Shape
-from gpt.train.sizing import Workload
+from gpt.train.sizing.workload import Workload
 
 
 class StockTrainer:

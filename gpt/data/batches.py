@@ -1,4 +1,4 @@
-"""Rows of tokens, dealt out to ranks and micro-batches and turned into the model's inputs."""
+"""Rows of tokens, shared out among ranks and micro-batches and turned into the model's inputs."""
 
 import heapq
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpt.data.families import Family, find_families
+from gpt.data.prefix_trees import PrefixTree, find_prefix_trees
 from gpt.data.shards import Ids
 from gpt.model.attention import PackedAttention
 from gpt.model.loss import IGNORED, Shortlist
@@ -115,12 +115,12 @@ def _padded(values: Tensor, length: int, filling: int = 0) -> Tensor:
 _IDLE = Row(np.zeros(2, dtype=np.uint32), np.zeros(2, dtype=bool))
 
 
-def families_of(rows: Sequence[Row]) -> list[Family]:
+def prefix_trees_of(rows: Sequence[Row]) -> list[PrefixTree]:
     """Examples that begin alike go together. Windows of text stay apart, to keep one shape."""
     if all(row.trained is None for row in rows):
-        alone = [Family([i], [np.arange(row.length)], row.length) for i, row in enumerate(rows)]
-        return sorted(alone, key=lambda family: -family.length)
-    return find_families([row.tokens[:-1] for row in rows])
+        alone = [PrefixTree([i], [np.arange(row.length)], row.length) for i, row in enumerate(rows)]
+        return sorted(alone, key=lambda tree: -tree.length)
+    return find_prefix_trees([row.tokens[:-1] for row in rows])
 
 
 def collate(rows: Sequence[Row], padding: Padding | None = None) -> Batch:
@@ -132,18 +132,18 @@ def collate(rows: Sequence[Row], padding: Padding | None = None) -> Batch:
     if all(row.trained is None and row.length == rows[0].length for row in rows):
         windows = torch.from_numpy(np.stack([row.tokens for row in rows], dtype=np.int64))
         return Batch(windows[:, :-1].contiguous(), windows[:, 1:].flatten())
-    families = families_of(rows)
-    lengths = [family.length for family in families]
+    trees = prefix_trees_of(rows)
+    lengths = [tree.length for tree in trees]
     tokens, positions, reach = np.zeros((3, sum(lengths)), np.int64)
     scored, paths, start = {}, [], 0
-    for family in families:
-        for member, path in zip(family.members, family.paths, strict=True):
+    for tree in trees:
+        for member, path in zip(tree.members, tree.paths, strict=True):
             row, places = rows[member], start + path
             tokens[places], positions[places] = row.tokens[:-1], np.arange(row.length)
             reach[places] = np.maximum(reach[places], path[-1] + 1 - path)
             scored[member] = places[row.scored]
             paths.append(places)
-        start += family.length
+        start += tree.length
     targets = np.concatenate([row.tokens[1:][row.scored] for row in rows], dtype=np.int64)
     keep = np.concatenate([scored[index] for index in range(len(rows))])
     size, kept = len(tokens), len(keep)
@@ -163,28 +163,28 @@ def collate(rows: Sequence[Row], padding: Padding | None = None) -> Batch:
     )
 
 
-def deal(rows: Sequence[Row], hands: int) -> list[list[Row]]:
-    """Split rows into `hands` lists with nearly equal numbers of tokens to compute."""
-    dealt: list[list[Row]] = [[] for _ in range(hands)]
-    loads = [(0, hand) for hand in range(hands)]
-    for family in families_of(rows):
-        load, hand = loads[0]
-        heapq.heapreplace(loads, (load + family.length, hand))
-        dealt[hand] += (rows[member] for member in family.members)
-    return dealt
+def split_evenly(rows: Sequence[Row], parts: int) -> list[list[Row]]:
+    """Split rows into `parts` lists with nearly equal numbers of tokens to compute."""
+    split: list[list[Row]] = [[] for _ in range(parts)]
+    loads = [(0, part) for part in range(parts)]
+    for tree in prefix_trees_of(rows):
+        load, part = loads[0]
+        heapq.heapreplace(loads, (load + tree.length, part))
+        split[part] += (rows[member] for member in tree.members)
+    return split
 
 
-def most_uneven_rows(tokens: int, hands: int, longest: int) -> tuple[int, int]:
-    """The number and length of rows, within `tokens`, that `deal` makes the fullest hand from.
+def most_uneven_rows(tokens: int, parts: int, longest: int) -> tuple[int, int]:
+    """The number and length of the rows, within `tokens`, that are split least evenly.
 
     That is when they are equal, and one is left over after a whole number of rounds.
     """
-    rounds = max(0, tokens // longest - 1) // hands
-    counts = (hands * number + 1 for number in (rounds, rounds + 1))
+    rounds = max(0, tokens // longest - 1) // parts
+    counts = (parts * number + 1 for number in (rounds, rounds + 1))
     options = (
         (count, min(longest, max(tokens // count, longest * (count == 1)))) for count in counts
     )
-    return max(options, key=lambda option: -(-option[0] // hands) * option[1])
+    return max(options, key=lambda option: -(-option[0] // parts) * option[1])
 
 
 def passes_needed(tokens: int, micro_tokens: int, ranks: int = 1) -> int:

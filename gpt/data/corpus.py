@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpt.config import CorpusConfig
-from gpt.data.notes import ignore, note
 from gpt.data.prepare import Preparation, prepare
 from gpt.data.shards import (
     Corpus,
-    Manifest,
+    ShardManifest,
     find_bin_files,
     is_prepared,
     open_bin_files,
     open_shards,
 )
-from gpt.data.sources import is_remote, without_secrets
+from gpt.data.sources.parts import is_remote, without_secrets
 from gpt.errors import GraftError
-from gpt.files import cache_dir, digest
+from gpt.notes import ignore, note
+from gpt.storage.files import cache_dir, digest
 from gpt.tokenizer import GPT2_VOCAB_SIZE, CharTokenizer, Tokenizer, load_tokenizer
 
 
@@ -81,7 +81,7 @@ def _tokenize(raw: dict[str, float], config: CorpusConfig, tokenizer: Tokenizer 
     folder = first if version == 1 else first.with_name(f"{first.name}-{version}")
     prepare(job, folder, wait=True)  # of several ranks, one works and the others find it done
     corpus = open_shards(folder)
-    has_earlier = first != folder and is_prepared(first) and Manifest.read(first).is_complete
+    has_earlier = first != folder and is_prepared(first) and ShardManifest.read(first).is_complete
     if has_earlier and open_shards(first).fingerprint != corpus.fingerprint:
         names = ", ".join(map(without_secrets, raw))
         note(

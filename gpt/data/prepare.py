@@ -15,13 +15,19 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
-from gpt.data.documents import PIECE_CHARS, READER_VERSION, Piece, is_plain_text, read_pieces
-from gpt.data.notes import ignore, note
-from gpt.data.shards import MANIFEST_FILE, Manifest, Shard, SourceEntry
-from gpt.data.sources import File, Part, check_outside, find_parts, is_remote, without_secrets
-from gpt.data.text_column import TextColumn
+from gpt.data.formats.documents import (
+    PIECE_CHARS,
+    READER_VERSION,
+    Piece,
+    is_plain_text,
+    read_pieces,
+)
+from gpt.data.formats.text_column import TextColumn
+from gpt.data.shards import MANIFEST_FILE, Shard, ShardManifest, SourceEntry
+from gpt.data.sources.parts import File, Part, check_outside, find_parts, is_remote, without_secrets
 from gpt.errors import GraftError
-from gpt.files import digest, holds_files, locked, sync
+from gpt.notes import ignore, note
+from gpt.storage.files import digest, holds_files, locked, sync
 from gpt.tokenizer import (
     DEFINITION_FILE,
     DESCRIPTION_FILE,
@@ -125,9 +131,9 @@ def prepare(job: Preparation, folder: Path, *, wait: bool = False) -> None:
             raise
 
 
-def _earlier_manifest(job: Preparation, recipe: str, folder: Path) -> Manifest | None:
+def _earlier_manifest(job: Preparation, recipe: str, folder: Path) -> ShardManifest | None:
     """The one to go on with, or None if the folder is free for a new start."""
-    manifest = Manifest.read(folder) if (folder / MANIFEST_FILE).exists() else None
+    manifest = ShardManifest.read(folder) if (folder / MANIFEST_FILE).exists() else None
     if manifest is None and holds_files(folder):
         raise GraftError(f"{folder} is not empty: choose another folder")
     check_outside((file for source in job.sources for file in job.files_of(source)), folder)
@@ -151,9 +157,9 @@ def _earlier_manifest(job: Preparation, recipe: str, folder: Path) -> Manifest |
     return None
 
 
-def _start(job: Preparation, recipe: str, folder: Path) -> Manifest:
+def _start(job: Preparation, recipe: str, folder: Path) -> ShardManifest:
     entries = [SourceEntry(list(map(without_secrets, names)), share) for names, share in job.mix()]
-    manifest = Manifest(recipe, "", job.val_fraction, entries, job.reader_version())
+    manifest = ShardManifest(recipe, "", job.val_fraction, entries, job.reader_version())
     manifest.write(folder)
     unfinished = [path for path in folder.iterdir() if SHARD_NAME.fullmatch(path.name)]
     if (folder / DESCRIPTION_FILE).exists():
@@ -224,7 +230,7 @@ def _encode_ahead(
 class _ShardWriter:
     """Appends to one training and one validation file, which count once the manifest has them."""
 
-    def __init__(self, folder: Path, manifest: Manifest, index: int) -> None:
+    def __init__(self, folder: Path, manifest: ShardManifest, index: int) -> None:
         self.folder, self.manifest, self.index = folder, manifest, index
         self.entry = manifest.sources[index]
         self.open: dict[str, Shard] = {}

@@ -11,10 +11,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt.data.notes import Notify, note
-from gpt.data.sources import find_files, is_remote
+from gpt.data.sources.parts import find_files, is_remote
 from gpt.errors import GraftError
-from gpt.files import DamagedFileError, digest, read_versioned, write_versioned
+from gpt.notes import Notify, note
+from gpt.storage.files import DamagedFileError, digest, read_versioned, write_versioned
 from gpt.tokenizer import DESCRIPTION_FILE, CharTokenizer, Tokenizer, load_tokenizer
 
 FORMAT_VERSION = 2
@@ -107,7 +107,7 @@ class SourceEntry:
 
 
 @dataclass
-class Manifest:
+class ShardManifest:
     recipe: str
     """A digest of the sources and settings, to tell a resumed preparation from another."""
     dtype: str
@@ -160,7 +160,7 @@ def _hold_out_tail(arrays: list[Ids], count: int, end_id: int) -> tuple[list[Ids
 
 
 def open_shards(folder: Path) -> Corpus:
-    manifest, tokenizer = Manifest.read(folder), load_tokenizer(folder)
+    manifest, tokenizer = ShardManifest.read(folder), load_tokenizer(folder)
     if not manifest.is_complete:
         raise GraftError(f"{folder} is only partly prepared: run the same `graft prepare` again")
     splits = []

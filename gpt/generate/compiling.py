@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gpt.files import atomic, cache_dir, digest, locked
-from gpt.generate.cache import DecodeAttention
+from gpt.generate.kv_cache import DecodeAttention
 from gpt.model.positions import Rotation, rotate
 from gpt.model.shape import Shape
+from gpt.storage.files import atomic, cache_dir, digest, locked
 
 RunBlock = Callable[[nn.Module, Tensor, Rotation | None, DecodeAttention], Tensor]
 Holders = list[tuple[dict[str, Any], str]]

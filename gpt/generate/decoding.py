@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gpt.cuda_graphs import CudaGraphs
-from gpt.fast_paths import matches_plain
-from gpt.generate.cache import KVCache, power_of_two
+from gpt.device.cuda_graphs import CudaGraphs
+from gpt.device.fast_paths import matches_plain
 from gpt.generate.compiling import AheadOfTime, just_in_time, library_path
+from gpt.generate.kv_cache import KVCache, power_of_two
 from gpt.generate.weights import SMALL_WIDTH
 from gpt.model.attention import changing_shapes
 from gpt.model.transformer import GPT

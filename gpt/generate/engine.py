@@ -1,4 +1,4 @@
-"""The one generation path: sequences join and leave a batch that advances a token at a time."""
+"""The one generation path, by continuous batching: requests join and leave at any token."""
 
 import math
 from collections import deque
@@ -7,25 +7,25 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from gpt.data.notes import progress_bar
 from gpt.errors import GraftError
-from gpt.generate.cache import KVCache
 from gpt.generate.decoding import Adapters, DecodePass
-from gpt.generate.prefixes import Prefix, PrefixStore
+from gpt.generate.kv_cache import KVCache
+from gpt.generate.prefix_cache import Prefix, PrefixStore
 from gpt.generate.request import Generation, Listener, Request
 from gpt.generate.sampling import NO_TOKEN, choose
 from gpt.model.attention import changing_shapes
 from gpt.model.transformer import GPT
+from gpt.notes import progress_bar
 from gpt.tokenizer import Tokenizer
 
 CHUNK_TOKENS = {"cpu": 256, "cuda": 2048}
-"""How much prompt is read between two tokens of the answers under way."""
+"""Chunked prefill: the prompt tokens that are computed between two decoding steps."""
 PASS_TOKENS = {"cpu": 1, "cuda": 512}
 """What the shortest prompt counts as: on a GPU, a pass costs its launches whatever its size."""
 CACHE_SHARE = 0.5
 """Of the memory that a model leaves. The rest is for growing, adapters, prefixes and prompts."""
 UNDISTURBED_CHUNKS = 8
-"""With no answer under way, this many chunks are read in one pass."""
+"""While nothing is being decoded, this many chunks are prefilled in one pass."""
 
 
 class PromptTooLongError(GraftError):
@@ -81,7 +81,8 @@ class Engine:
         try:
             with progress_bar(len(self.waiting), "answers") as bar:
                 while self.busy:
-                    yield self.step()  # type: ignore[func-returns-value]
+                    self.step()
+                    yield
                     bar.update(bar.total - len(self.waiting) - len(self.running) - bar.n)
         finally:
             self.running += self.waiting
@@ -90,16 +91,16 @@ class Engine:
 
     @torch.no_grad()
     def step(self) -> None:
-        """Give each answer under way one more token, and then read a chunk of waiting prompts."""
+        """Decode one token of each answer under way, and then prefill a chunk of prompts."""
         kind = self.model.device.type
         with changing_shapes():
             self._retire()
-            if self._is_answering:
+            if self._is_decoding:
                 self._decode()
                 self._retire()
             room = CHUNK_TOKENS[kind]
-            while room > 0 and (slot := self._next_reader()) is not None:
-                room -= max(self._read(slot), PASS_TOKENS[kind])
+            while room > 0 and (slot := self._next_to_prefill()) is not None:
+                room -= max(self._prefill(slot), PASS_TOKENS[kind])
                 self._retire()
 
     def abandon_running(self) -> None:
@@ -113,18 +114,18 @@ class Engine:
         self.decode = DecodePass(self.model, self.cache, self.adapters, graphed=False)
 
     @property
-    def _is_answering(self) -> bool:
-        return not all(generation.is_reading for generation in self.running)
+    def _is_decoding(self) -> bool:
+        return not all(generation.is_prefilling for generation in self.running)
 
     def _decode(self) -> None:
-        """A sequence that is still reading rides along; its next chunk overwrites the result."""
+        """A sequence in prefill is computed too, and its next chunk overwrites the result."""
         batch = self.running
         logits = self.decode(
             [generation.window[-1] for generation in batch],
             [generation.cached for generation in batch],
             [generation.request.adapter for generation in batch],
         )
-        slots = [slot for slot, generation in enumerate(batch) if not generation.is_reading]
+        slots = [slot for slot, generation in enumerate(batch) if not generation.is_prefilling]
         for slot in slots:
             batch[slot].cached += 1
         self._advance(slots, logits if len(slots) == len(batch) else logits[slots])
@@ -139,9 +140,9 @@ class Engine:
             else:
                 self.running[slot].advance(token)
 
-    def _next_reader(self) -> int | None:
+    def _next_to_prefill(self) -> int | None:
         for slot, generation in enumerate(self.running):
-            if generation.is_reading:
+            if generation.is_prefilling:
                 return slot
         if not self.waiting or len(self.running) == self.slots or not self._make_room():
             return None
@@ -171,10 +172,10 @@ class Engine:
         tokens = generation.window[:length]
         return Prefix.of(generation.request, tokens, self.cache.part(slot, length))
 
-    def _read(self, slot: int) -> int:
-        """Take in one chunk of a prompt, and return its size."""
+    def _prefill(self, slot: int) -> int:
+        """One chunk of a prompt. Returns its size."""
         generation, device = self.running[slot], self.model.device
-        most = CHUNK_TOKENS[device.type] * (1 if self._is_answering else UNDISTURBED_CHUNKS)
+        most = CHUNK_TOKENS[device.type] * (1 if self._is_decoding else UNDISTURBED_CHUNKS)
         start = generation.cached
         tokens = generation.window[start : start + most]
         generation.cached += len(tokens)
@@ -190,7 +191,7 @@ class Engine:
         }
         self.adapters.select_for_all(generation.request.adapter)
         if reference:
-            hidden = self.model.read(inputs, **layout)  # type: ignore[arg-type]
+            hidden = self.model.hidden_states(inputs, **layout)  # type: ignore[arg-type]
             scores, _ = self.model.log_probabilities(hidden, inputs.new_tensor(reference))
             generation.reference_loss = -float(scores.sum())
             logits = self.model.lm_head(hidden[:1])

@@ -19,7 +19,7 @@ class Request:
     """One version of an adapter, which only the engine's `adapters` looks into."""
     constraint: Callable[[], Constraint] | None = None
     reference: Sequence[int] = ()
-    """An answer whose loss is wanted. It rides on the pass that reads the prompt."""
+    """An answer whose loss is wanted. It is scored in the last pass of the prefill."""
     slide: bool = False
     """When the window is full, forget the oldest tokens instead of stopping."""
     run_to_length: bool = False
@@ -50,8 +50,8 @@ class Generation:
         """The tokens that the model sees."""
         self.cached = self.reused = 0
         """How many of them are in the cache, and how many came from an earlier request."""
-        self.is_reading = True
-        """Whether the window is still being taken in, a chunk at a time."""
+        self.is_prefilling = True
+        """Whether part of the window has yet to be put into the KV cache."""
         self.sampler = Sampler(request.sampling, request.constraint and request.constraint())
         self._context, self._end_id = context, tokenizer.end_id
         self._stream = TextStream(tokenizer, request.prompt)
@@ -62,7 +62,7 @@ class Generation:
         self.sampler.accept(token)
         self.tokens.append(token)
         self.window.append(token)
-        self.is_reading = False
+        self.is_prefilling = False
         self._ended |= token == self._end_id
         if not self._ended:
             self._decoded += self._stream.push(token)
@@ -80,7 +80,7 @@ class Generation:
             self.finish_reason = "stop" if self._ended else "length"
         elif is_full:  # dropping a quarter at once pays for reading the rest again
             self.window = self.window[-1 - self._context * 3 // 4 :]
-            self.cached, self.is_reading = 0, True
+            self.cached, self.is_prefilling = 0, True
         self.notify(self)
 
     def end(self, reason: FinishReason) -> None:

@@ -49,7 +49,7 @@ def _gpt2_shape(config: dict[str, Any]) -> Shape:
         layers=config["n_layer"],
         width=config["n_embd"],
         heads=config["n_head"],
-        ffn_width=config.get("n_inner"),
+        ffn_width=config.get("n_inner"),  # type: ignore[arg-type]
         context=config["n_positions"],
         vocab_size=config["vocab_size"],
         tied_head=config.get("tie_word_embeddings", True),
@@ -73,8 +73,8 @@ def _llama_shape(config: dict[str, Any]) -> Shape:
         layers=config["num_hidden_layers"],
         width=config["hidden_size"],
         heads=config["num_attention_heads"],
-        kv_heads=config.get("num_key_value_heads"),
-        head_size=config.get("head_dim"),
+        kv_heads=config.get("num_key_value_heads"),  # type: ignore[arg-type]
+        head_size=config.get("head_dim"),  # type: ignore[arg-type]
         ffn_width=config["intermediate_size"],
         context=context,
         vocab_size=config["vocab_size"],

@@ -13,12 +13,12 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from gpt.errors import GraftError
-from gpt.files import DamagedFileError, read_versioned, write_versioned
-from gpt.hub import MODEL_FILES, hub_id, local_folder
 from gpt.model.huggingface import import_shape, import_weights
 from gpt.model.shape import Shape
 from gpt.model.transformer import GPT, empty_model
-from gpt.run_folder import result_of
+from gpt.storage.files import DamagedFileError, read_versioned, write_versioned
+from gpt.storage.hub import MODEL_FILES, hub_id, local_folder
+from gpt.storage.run_folder import result_of
 from gpt.tokenizer import Tokenizer, load_tokenizer
 
 FORMAT_VERSION = 1

@@ -169,12 +169,12 @@ class GPT(nn.Module):
     ) -> Tensor:
         """Logits for (batch, time) `tokens` or, given `targets`, their summed cross-entropy.
 
-        A `shortlist` makes that loss an estimate. `layout` is for `read`.
+        A `shortlist` makes that loss an estimate. `layout` is for `hidden_states`.
         """
-        hidden = self.read(tokens, **layout)
+        hidden = self.hidden_states(tokens, **layout)
         return self.lm_head(hidden) if targets is None else self.lm_head(hidden, targets, shortlist)
 
-    def read(
+    def hidden_states(
         self,
         tokens: Tensor,
         positions: Tensor | None = None,

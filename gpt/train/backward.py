@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gpt.cuda_graphs import CudaGraphs
 from gpt.data.batches import Batch
+from gpt.device.cuda_graphs import CudaGraphs
 from gpt.model.transformer import GPT
-from gpt.train.execution import Execution
 from gpt.train.objectives import Objective
+from gpt.train.sizing.execution import Execution
 
 
 def _loss_scale(engine: Any) -> float:

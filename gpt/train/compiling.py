@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from gpt.data.batches import Batch, Padding, Row, collate
-from gpt.fast_paths import compile_checked, matches_plain, with_gradients
+from gpt.device.fast_paths import compile_checked, matches_plain, with_gradients
 from gpt.model.attention import PackedAttention, fused_attention
 from gpt.model.loss import chunk_rows, cross_entropy, fusable_cross_entropy
 from gpt.model.positions import rotation_at
 from gpt.model.shape import Shape
 from gpt.model.transformer import GPT, Block
-from gpt.train.execution import Execution
-from gpt.train.rules import Arithmetic, descend, nesterov
+from gpt.train.optim.rules import Arithmetic, descend, nesterov
+from gpt.train.sizing.execution import Execution
 
 TRIAL_ROWS, TRIAL_ELEMENTS = 1024, 2**20
 """The compiler tunes its kernels for the first size that it sees, so trials are not tiny."""

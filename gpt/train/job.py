@@ -9,8 +9,8 @@ from gpt.data.batches import Feed
 from gpt.model.store import WEIGHTS_FILE
 from gpt.model.transformer import GPT
 from gpt.tokenizer import Tokenizer
-from gpt.train.checkpoints import Progress
 from gpt.train.objectives import NextTokenObjective, Objective
+from gpt.train.resuming.checkpoints import Progress
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from gpt.data.batches import Batch, Padding, Row, collate, deal, passes_needed
+from gpt.data.batches import Batch, Padding, Row, collate, passes_needed, split_evenly
 from gpt.data.order import draw
-from gpt.data.shortlist import EXACT_SHARE, draw_shortlist
-from gpt.train.execution import Execution
+from gpt.data.sampled_softmax import EXACT_SHARE, draw_shortlist
 from gpt.train.job import Job
-from gpt.train.world import World
+from gpt.train.ranks.world import World
+from gpt.train.sizing.execution import Execution
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Loader:
         batches = [
             replace(b, shortlist=shortlist) for b in self._share(rows, self.execution.passes)
         ]
-        if self.execution.compiled:  # the last hands may be a window short
+        if self.execution.compiled:  # the last micro-batches may be a window short
             count = self.execution.micro_tokens // self.job.sequence_length
             batches = [batch if batch.packing else batch.with_windows(count) for batch in batches]
         batches = list(map(self._pinned, batches))
@@ -63,8 +63,10 @@ class Loader:
 
     def _share(self, rows: list[Row], passes: int) -> Iterator[Batch]:
         padding = Padding(self.execution.micro_tokens, self.job.sequence_length)
-        for hand in deal(rows, passes * self.world.size)[self.world.rank :: self.world.size]:
-            yield collate(hand, padding if self.execution.varlen else None)
+        for part in split_evenly(rows, passes * self.world.size)[
+            self.world.rank :: self.world.size
+        ]:
+            yield collate(part, padding if self.execution.varlen else None)
 
     def _pinned(self, batch: Batch) -> Batch:
         return batch.map(Tensor.pin_memory) if self.world.device.type == "cuda" else batch

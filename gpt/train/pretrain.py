@@ -6,17 +6,17 @@ import torch
 
 from gpt.config import PretrainConfig
 from gpt.data.corpus import open_corpus
-from gpt.data.notes import say
 from gpt.data.windows import WindowFeed
 from gpt.errors import GraftError
 from gpt.generate.request import continuation_prompt
 from gpt.model.shape import DERIVED, Shape
 from gpt.model.store import StoredModel, describe_model, open_model
 from gpt.model.transformer import GPT
-from gpt.train.checkpoints import Progress
+from gpt.notes import say
 from gpt.train.job import Job
+from gpt.train.logging.saved_config import requested_shape, saved_model_keys
+from gpt.train.resuming.checkpoints import Progress
 from gpt.train.run import train
-from gpt.train.saved_config import requested_shape, saved_model_keys
 
 
 def _unmet_requests(config: PretrainConfig, base: Shape) -> dict[str, str]:

@@ -7,24 +7,24 @@ from dataclasses import replace
 from safetensors import safe_open
 
 from gpt.config import RunConfig
-from gpt.data.notes import say
 from gpt.errors import GraftError
-from gpt.files import locked
 from gpt.model.store import read_tensors
-from gpt.outputs import write_output
-from gpt.run_folder import IDENTITY_FILE, RESULT, checkpoint_folder
-from gpt.train.checkpoints import OPTIMIZER_FILE, Checkpoints, Progress
+from gpt.notes import say
+from gpt.storage.files import locked
+from gpt.storage.outputs import write_output
+from gpt.storage.run_folder import IDENTITY_FILE, RESULT, checkpoint_folder
 from gpt.train.compiling import varlen_is_right
-from gpt.train.engine import TrainingEngine
-from gpt.train.execution import Execution
-from gpt.train.identity import claim_run
 from gpt.train.job import Job
 from gpt.train.loader import Loader
-from gpt.train.monitor import Monitor
-from gpt.train.sizing import Workload, explaining_out_of_memory
+from gpt.train.logging.monitor import Monitor
+from gpt.train.ranks.watchdog import Watchdog
+from gpt.train.ranks.world import World, join_world
+from gpt.train.resuming.checkpoints import OPTIMIZER_FILE, Checkpoints, Progress
+from gpt.train.resuming.identity import claim_run
+from gpt.train.sizing.execution import Execution
+from gpt.train.sizing.workload import Workload, explaining_out_of_memory
+from gpt.train.step import TrainingEngine
 from gpt.train.trainer import Trainer
-from gpt.train.watchdog import Watchdog
-from gpt.train.world import World, join_world
 
 
 def train(build_job: Callable[[], Job], config: RunConfig) -> Progress:

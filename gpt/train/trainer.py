@@ -8,21 +8,21 @@ import torch
 from torch import Tensor
 
 from gpt.config import RunConfig
-from gpt.data.notes import progress_bar, say
 from gpt.data.order import draw
 from gpt.errors import Interrupted
 from gpt.generate.engine import Engine
 from gpt.generate.request import Request
 from gpt.generate.sampling import Sampling
-from gpt.run_folder import checkpoint_folder
-from gpt.train.checkpoints import OPTIMIZER_FILE, Checkpoints, Progress
-from gpt.train.engine import TrainingEngine
+from gpt.notes import progress_bar, say
+from gpt.storage.run_folder import checkpoint_folder
 from gpt.train.job import Job
 from gpt.train.loader import Loader, Step
-from gpt.train.monitor import Metrics, Monitor
-from gpt.train.schedule import rate_factor
-from gpt.train.signals import StopSignals
-from gpt.train.world import World
+from gpt.train.logging.monitor import Metrics, Monitor
+from gpt.train.optim.schedule import rate_factor
+from gpt.train.ranks.signals import StopSignals
+from gpt.train.ranks.world import World
+from gpt.train.resuming.checkpoints import OPTIMIZER_FILE, Checkpoints, Progress
+from gpt.train.step import TrainingEngine
 
 
 @dataclass
@@ -66,7 +66,9 @@ class Trainer:
         evaluating = progress.step % settings.eval_every == 0 or progress.step == self.job.steps
         logging = progress.step % settings.log_every == 0 or progress.step == 1
         if evaluating or logging:  # only here does the host wait for the GPU
-            row = self.monitor.measure(progress, self._read(loss), factor, self.engine.grad_norm())
+            row = self.monitor.measure(
+                progress, self._summed(loss), factor, self.engine.grad_norm()
+            )
             if evaluating:
                 self._evaluate(row)
             else:
@@ -74,7 +76,7 @@ class Trainer:
         if progress.step % settings.checkpoint_every == 0 and not evaluating:
             self._save()
 
-    def _read(self, loss: Tensor) -> float:
+    def _summed(self, loss: Tensor) -> float:
         """The sum of the ranks' parts, provided that every loss so far was finite."""
         total, worst = self.world.stack(torch.stack((loss, self.worst_loss))).sum(0).tolist()
         if not math.isfinite(worst + total):
@@ -87,7 +89,7 @@ class Trainer:
         targets = sum(example.target_count for example in self.job.feed.validation)
         with self._uncompiled():
             summed = self.engine.summed_loss(self.signals.watch(self.loader.validation()))
-            loss = self._read(summed) / targets
+            loss = self._summed(summed) / targets
             samples = self._sample()
         progress.note_evaluation(loss, targets)
         self._record(row | {"val_loss": loss}, samples)
@@ -124,7 +126,7 @@ class Trainer:
         self.monitor.restart_clock(self.progress)
 
     def _save(self) -> None:
-        self._read(self.worst_loss)
+        self._summed(self.worst_loss)
         weights, state = self.engine.export_tensors()
         self.progress.counters = self.engine.export_counters()
         stored = {self.job.stored_name(name): value for name, value in weights.items()}

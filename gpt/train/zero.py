@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from gpt.config import RunConfig
-from gpt.train.execution import Execution, bucket_elements, overlaps
-from gpt.train.groups import Group
-from gpt.train.world import World
+from gpt.train.optim.groups import Group
+from gpt.train.ranks.world import World
+from gpt.train.sizing.execution import Execution, bucket_elements, overlaps
 
 
 def deepspeed_json(

@@ -4,13 +4,13 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from adapters.assistant import Voice
-from adapters.tasks.chats import read_functions, read_messages
-from adapters.template import Message
+from adapters.answering.assistant import ServedModel
+from adapters.tasks.parsing.chats import read_functions, read_messages
 from adapters.tools import Function
+from gpt.chat.template import Message
 from gpt.errors import GraftError
-from gpt.files import digest
 from gpt.generate.sampling import Sampling
+from gpt.storage.files import digest
 
 MAX_MESSAGES, MAX_TOOLS = 4096, 128
 SETTINGS = {
@@ -58,11 +58,11 @@ class Body(BaseModel):
         """Callers that differ in this share no cached prefixes."""
         return digest(["api", self.user, self.cache_salt])
 
-    def sampling(self, voice: Voice) -> Sampling:
+    def sampling(self, served: ServedModel) -> Sampling:
         most = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         stop = [self.stop] if isinstance(self.stop, str) and self.stop else self.stop or None
         settings = self.model_dump(include=SETTINGS)
-        return voice.sampling_with(max_new_tokens=most, stop=stop, **settings)
+        return served.sampling_with(max_new_tokens=most, stop=stop, **settings)
 
 
 class CompletionBody(Body):

@@ -6,8 +6,8 @@ import time
 from collections.abc import AsyncIterator
 from typing import Any
 
-from adapters.exchange import Exchange
-from adapters.routing import Route
+from adapters.answering.exchange import Exchange
+from adapters.answering.routing import Route
 from adapters.tools.calls import CALL_TAG, read_calls
 from gpt.generate.text import before_stop
 from serve.guards import error_body

@@ -12,11 +12,11 @@ from starlette.concurrency import run_in_threadpool
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from adapters.catalog import AUTO, UnknownModelError
-from adapters.exchange import Exchange, check_size
-from adapters.fitting import MAX_CHARS_PER_TOKEN
+from adapters.answering.catalog import AUTO, UnknownModelError
+from adapters.answering.exchange import Exchange, check_size
+from adapters.answering.fitting import MAX_CHARS_PER_TOKEN
+from adapters.answering.routing import Route
 from adapters.retrieval.index import search_of
-from adapters.routing import Route
 from adapters.tasks import Query, load_task
 from gpt.errors import GraftError
 from gpt.generate.engine import PromptTooLongError
@@ -24,7 +24,7 @@ from gpt.generate.request import Request, continuation_prompt
 from serve.api.bodies import Body, ChatBody, CompletionBody
 from serve.api.replies import Reply
 from serve.guards import refusal
-from serve.shelf import Shelf
+from serve.hot_swap import AdapterWatcher
 from serve.worker import GenerationError, QueueFullError, Worker
 
 STATUSES: dict[type, tuple[int, str | None]] = {
@@ -40,7 +40,7 @@ STREAM_HEADERS = [
 ]
 
 
-class Plan(NamedTuple):
+class PreparedRequest(NamedTuple):
     body: Body
     route: Route
     request: Request
@@ -56,11 +56,11 @@ def _refusal_of(error: GraftError) -> Response:
 class Completions:
     """An ASGI endpoint, since only that hears a client hang up while it waits in the queue."""
 
-    shelf: Shelf
+    watcher: AdapterWatcher
     worker: Worker
     kind: type[ChatBody] | type[CompletionBody]
 
-    def _plan(self, content: bytes) -> Plan:
+    def _prepare(self, content: bytes) -> PreparedRequest:
         """In a thread: routing, searching and tokenizing take time."""
         try:
             body = self.kind.model_validate_json(content)
@@ -68,33 +68,33 @@ class Completions:
             problem = error.errors()[0]
             place = ".".join(map(str, problem["loc"])) or "the body"
             raise GraftError(f"{place:.100}: {problem['msg']}") from None
-        catalog, engine = self.shelf.catalog, self.worker.engine
+        catalog, engine = self.watcher.catalog, self.worker.engine
         messages, functions = body.conversation(), body.functions()
         texts = [*(content for _, content in messages), *(one.describe() for one in functions)]
         check_size(texts, MAX_CHARS_PER_TOKEN * engine.context)
         asked = Query.of(messages, lambda text: {"text": text}).inputs["text"]
         route = catalog.pick(body.model, asked, catalog.index is not None, bool(functions))
-        voice = catalog.voices[route.name]
-        sampling = body.sampling(voice)
+        served = catalog.models[route.name]
+        sampling = body.sampling(served)
         if isinstance(body, CompletionBody) and body.model != AUTO:
             prompt = continuation_prompt(engine.tokenizer, asked)
-            return Plan(body, route, Request(prompt, sampling, voice.adapter), None)
-        task = voice.task
+            return PreparedRequest(body, route, Request(prompt, sampling, served.adapter), None)
+        task = served.task
         if functions and not (task and task.uses_tools):  # any model can be held to a schema
             task = load_task("tools")
-        query = Query.of(messages, task.parse if task else voice.parse)
+        query = Query.of(messages, task.parse if task else served.parse)
         query = replace(query, functions=functions, search=search_of(catalog.index))
         if isinstance(body, ChatBody):
             is_parallel = body.parallel_tool_calls is not False
             query = replace(query, must_call=body.must_call, parallel_calls=is_parallel)
-        exchange = Exchange(engine, voice, query, sampling, task)
-        return Plan(body, route, replace(exchange.request(), slide=False), exchange)
+        exchange = Exchange(engine, served, query, sampling, task)
+        return PreparedRequest(body, route, replace(exchange.request(), slide=False), exchange)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             content = await requests.Request(scope, receive).body()
             self.worker.check_room()
-            body, route, request, exchange = await run_in_threadpool(self._plan, content)
+            body, route, request, exchange = await run_in_threadpool(self._prepare, content)
             request = replace(request, cache_salt=body.caller)
             with self.worker.start(route.name, request) as answer:
                 hang_up = asyncio.ensure_future(receive())  # the one message that is left
@@ -123,20 +123,20 @@ async def _stream(reply: Reply, body: Body, send: Send) -> None:
     await send({"type": "http.response.body"})
 
 
-async def _models(shelf: Shelf, request: requests.Request) -> Response:
+async def _models(watcher: AdapterWatcher, request: requests.Request) -> Response:
     def entry(name: str) -> dict[str, object]:
         return {"id": name, "object": "model", "created": 0, "owned_by": "graft"}
 
     if (name := request.path_params.get("name")) is None:
-        return JSONResponse({"object": "list", "data": list(map(entry, shelf.catalog.names))})
+        return JSONResponse({"object": "list", "data": list(map(entry, watcher.catalog.names))})
     try:
-        shelf.catalog.check(name)
+        watcher.catalog.check(name)
     except UnknownModelError as error:
         return _refusal_of(error)
     return JSONResponse(entry(name))
 
 
-def api_routes(shelf: Shelf, worker: Worker) -> list[routing.BaseRoute]:
+def api_routes(watcher: AdapterWatcher, worker: Worker) -> list[routing.BaseRoute]:
     async def health(_: requests.Request) -> Response:
         if not worker.is_healthy:
             return JSONResponse({"status": "generation keeps failing"}, 503)
@@ -148,11 +148,11 @@ def api_routes(shelf: Shelf, worker: Worker) -> list[routing.BaseRoute]:
     posts = {"/v1/chat/completions": ChatBody, "/v1/completions": CompletionBody}
     return [
         *(
-            routing.Route(path, Completions(shelf, worker, kind), methods=["POST"])  # type: ignore[arg-type]
+            routing.Route(path, Completions(watcher, worker, kind), methods=["POST"])  # type: ignore[arg-type]
             for path, kind in posts.items()
         ),
-        routing.Route("/v1/models", partial(_models, shelf)),
-        routing.Route("/v1/models/{name}", partial(_models, shelf)),
+        routing.Route("/v1/models", partial(_models, watcher)),
+        routing.Route("/v1/models/{name}", partial(_models, watcher)),
         routing.Route("/v1/{rest:path}", refusal(404, "there is no such endpoint")),
         routing.Route("/health", health),
         routing.Route("/metrics", metrics),

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 from uuid import uuid4
 
-from adapters.catalog import AUTO, Catalog
-from adapters.exchange import MAX_ROUNDS, Exchange, check_size, with_installed_tools
+from adapters.answering.catalog import AUTO, Catalog
+from adapters.answering.exchange import MAX_ROUNDS, Exchange, check_size, with_installed_tools
+from adapters.answering.routing import Route
 from adapters.retrieval.index import Index, search_of
-from adapters.routing import Route
 from adapters.tasks import Message, Query, Source
 from gpt.errors import GraftError
-from gpt.files import digest
+from gpt.storage.files import digest
 from serve.worker import Worker
 
 REDRAW_SECONDS = 0.05
@@ -49,21 +49,21 @@ class Visit:
         search = search_of(self.document, self.catalog.index)
         route = self.catalog.pick(name, turn.question, search is not None)
         turn.name, turn.route = route.name, route if name == AUTO else None
-        voice = self.catalog.voices[route.name]
+        served = self.catalog.models[route.name]
         history = [
             message
             for old in self.earlier
-            if old.name == turn.name and old.answer and voice.task and voice.task.conversational
+            if old.name == turn.name and old.answer and served.task and served.task.conversational
             for message in (
                 Message("user", old.question),
                 *old.steps,
                 Message("assistant", old.answer),
             )
         ]
-        query = Query(inputs or voice.parse(turn.question), history, search=search)
-        sampling = voice.sampling_with(**self.settings)
-        query = with_installed_tools(query, voice)
-        return Exchange(self.worker.engine, voice, query, sampling, may_forget=True)
+        query = Query(inputs or served.parse(turn.question), history, search=search)
+        sampling = served.sampling_with(**self.settings)
+        query = with_installed_tools(query, served)
+        return Exchange(self.worker.engine, served, query, sampling, may_forget=True)
 
     async def answer(
         self, turn: Turn, name: str, inputs: Mapping[str, str] | None = None

@@ -7,13 +7,13 @@ from typing import Any
 
 import gradio as gr
 
-from adapters.catalog import AUTO
+from adapters.answering.catalog import AUTO
 from adapters.tasks import Input, Sampling, load_task, task_names
 from gpt.errors import GraftError
+from serve.hot_swap import AdapterWatcher
 from serve.page import views
 from serve.page.answering import Turn, Visit
 from serve.page.controls import QUIET, DocumentPicker, SamplingPanel, shown_errors
-from serve.shelf import Shelf
 from serve.worker import Worker
 
 SAMPLE_BUTTONS, SAMPLE_CHARS = 3, 44
@@ -34,11 +34,11 @@ def _joined(inputs: Mapping[str, str]) -> str:
 
 
 class ChatTab:
-    def __init__(self, shelf: Shelf, worker: Worker) -> None:
-        self.shelf, self.worker = shelf, worker
+    def __init__(self, watcher: AdapterWatcher, worker: Worker) -> None:
+        self.watcher, self.worker = watcher, worker
         self.turns = gr.State([])
         self.picker = gr.Dropdown(
-            shelf.catalog.names, value=AUTO, label="Adapter", filterable=False
+            watcher.catalog.names, value=AUTO, label="Adapter", filterable=False
         )
         self.chat = gr.Chatbot(
             elem_id="chat",
@@ -74,19 +74,19 @@ class ChatTab:
         self.chat.clear(lambda: ([], ""), None, [self.turns, self.status], cancels=answering)
 
     def _inputs(self, name: str) -> Sequence[Input]:
-        voice = self.shelf.catalog.voices.get(name)
-        return voice.inputs if voice else ANY_TEXT
+        served = self.watcher.catalog.models.get(name)
+        return served.inputs if served else ANY_TEXT
 
     def _samples(self, name: str) -> list[Mapping[str, str]]:
         """Auto offers one of each adapter's, as a single text."""
-        if name in self.shelf.catalog.voices:
-            return self.shelf.samples(name)
-        firsts = (self.shelf.samples(other)[:1] for other in self.shelf.catalog.names[1:])
+        if name in self.watcher.catalog.models:
+            return self.watcher.samples(name)
+        firsts = (self.watcher.samples(other)[:1] for other in self.watcher.catalog.names[1:])
         return [{"text": _joined(sample)} for first in firsts for sample in first]
 
     def show_controls(self, name: str) -> dict[Any, Any]:
         """Boxes fill from the last, so the main one stays put."""
-        voices, inputs = self.shelf.catalog.voices, self._inputs(name)
+        models, inputs = self.watcher.catalog.models, self._inputs(name)
         shown: dict[Any, Any] = {part: {"visible": False} for part in (*self.boxes, *self.buttons)}
         for box, wanted in zip(self.boxes[-len(inputs) :], inputs, strict=True):
             shown[box] = {"visible": True, "label": wanted.label, "lines": wanted.lines}
@@ -94,10 +94,10 @@ class ChatTab:
             label = " ".join(_joined(sample).split())
             short = label if len(label) <= SAMPLE_CHARS else f"{label[:SAMPLE_CHARS]}…"
             shown[button] = {"visible": True, "value": short}
-        tasks = (voice.task for other, voice in voices.items() if name in (other, AUTO))
+        tasks = (served.task for other, served in models.items() if name in (other, AUTO))
         searches = any(task and (task.uses_search or task.uses_tools) for task in tasks)
         shown[self.document.area] = {"visible": searches}
-        sampling = voices[name].sampling if name in voices else Sampling()
+        sampling = models[name].sampling if name in models else Sampling()
         updates = {part: gr.update(**how) for part, how in shown.items()}
         return updates | self.sampling.show(sampling)
 
@@ -115,7 +115,7 @@ class ChatTab:
         inputs = {one.name: given[box] or "" for one, box in boxes}
         settings, document = self.sampling.read(given), given[self.document.index]
         visit = Visit(
-            self.shelf.catalog, self.worker, request.session_hash, settings, earlier, document
+            self.watcher.catalog, self.worker, request.session_hash, settings, earlier, document
         )
         turn, main_box = Turn(_joined(inputs)), gr.update(value="")
         turns = [*earlier, turn]

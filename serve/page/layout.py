@@ -10,13 +10,13 @@ from typing import Any
 import gradio as gr
 from fastapi import FastAPI
 
-from adapters.catalog import AUTO
+from adapters.answering.catalog import AUTO
 from gpt.errors import GraftError
+from serve.hot_swap import AdapterWatcher
 from serve.page import views
 from serve.page.answering import Turn, Visit, side_by_side
 from serve.page.chat import ChatTab
 from serve.page.controls import QUIET, shown_errors
-from serve.shelf import Shelf
 from serve.worker import MAX_WAITING, Worker
 
 NOTE = "One base model; pick the adapter that answers, or let Auto choose."
@@ -29,7 +29,7 @@ THEME = gr.themes.Soft(
 
 class CompareTab:
     def __init__(self, chat: ChatTab) -> None:
-        self.chat, names = chat, chat.shelf.catalog.names[1:]
+        self.chat, names = chat, chat.watcher.catalog.names[1:]
         self.chosen = gr.CheckboxGroup(names, value=names[:3], label="Adapters to compare")
         self.text = gr.Textbox(label="Prompt for all", lines=3, max_lines=12)
         with gr.Row():
@@ -50,7 +50,7 @@ class CompareTab:
                 raise GraftError(f"pick from 1 to {MAX_COMPARED} adapters")
         settings, document = chat.sampling.read(given), given[chat.document.index]
         visit = Visit(
-            chat.shelf.catalog, chat.worker, request.session_hash, settings, document=document
+            chat.watcher.catalog, chat.worker, request.session_hash, settings, document=document
         )
         answers = [visit.answer(turn, turn.name) for turn in turns]
         running = side_by_side(answers, lambda i, error: turns[i].remarks.append(str(error)))
@@ -59,11 +59,11 @@ class CompareTab:
                 yield views.comparison(turns)
 
 
-def build_page(shelf: Shelf, worker: Worker, note: str) -> gr.Blocks:
+def build_page(watcher: AdapterWatcher, worker: Worker, note: str) -> gr.Blocks:
     with gr.Blocks(title="Graft", analytics_enabled=False) as page:
         gr.HTML(f"<h1>Graft</h1><p>{html.escape(note or NOTE)}</p>")
         with gr.Tab("Chat"):
-            chat = ChatTab(shelf, worker)
+            chat = ChatTab(watcher, worker)
         with gr.Tab("Compare"):
             compare = CompareTab(chat)
         with gr.Tab("Adapters"):
@@ -71,7 +71,7 @@ def build_page(shelf: Shelf, worker: Worker, note: str) -> gr.Blocks:
         version = gr.State(-1)
 
         def refresh(seen: int, picked: str, chosen: list[str]) -> Any:
-            if (catalog := shelf.catalog).version == seen:
+            if (catalog := watcher.catalog).version == seen:
                 return gr.skip()
             names = catalog.names
             lost: dict[str, Any] = {} if picked in names else {"value": AUTO}
@@ -93,11 +93,11 @@ def build_page(shelf: Shelf, worker: Worker, note: str) -> gr.Blocks:
     return page.queue(max_size=MAX_WAITING, api_open=False)
 
 
-def mount_page(app: FastAPI, shelf: Shelf, worker: Worker, note: str) -> None:
+def mount_page(app: FastAPI, watcher: AdapterWatcher, worker: Worker, note: str) -> None:
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
     gr.mount_gradio_app(
         app,
-        build_page(shelf, worker, note),
+        build_page(watcher, worker, note),
         "/",
         theme=THEME,
         css=files(__package__).joinpath("style.css").read_text(),

@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from adapters.retrieval.passages import Passage, read_passages
-from gpt.data.sources import File
+from gpt.data.sources.parts import File
 from gpt.errors import GraftError
 from serve.children import start_module
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from html import escape
 from typing import Any
 
-from adapters.assistant import Voice
-from adapters.catalog import Catalog
+from adapters.answering.assistant import ServedModel
+from adapters.answering.catalog import Catalog
 from adapters.tasks import Source
 from adapters.tools.calls import read_calls
 from serve.page.answering import Turn
@@ -96,12 +96,12 @@ def _curve(rows: Sequence[dict[str, Any]]) -> str:
     )
 
 
-def _card(name: str, voice: Voice, rows: Sequence[dict[str, Any]]) -> str:
+def _card(name: str, served: ServedModel, rows: Sequence[dict[str, Any]]) -> str:
     facts: dict[str, object] = {"task": "continues text"}
-    if manifest := voice.manifest:
+    if manifest := served.manifest:
         facts = {
             "task": manifest.task,
-            "rank": voice.adapter and voice.adapter.rank,
+            "rank": served.adapter and served.adapter.rank,
             "data": ", ".join(manifest.data.get("sources", ())),
             "examples": manifest.data.get("examples"),
         } | {score.replace("_", " "): f"{value:.3f}" for score, value in manifest.scores.items()}
@@ -112,7 +112,7 @@ def _card(name: str, voice: Voice, rows: Sequence[dict[str, Any]]) -> str:
 def cards(catalog: Catalog) -> str:
     def card(name: str) -> str:
         try:
-            return _card(name, catalog.voices[name], catalog.curves.get(name, ()))
+            return _card(name, catalog.models[name], catalog.curves.get(name, ()))
         except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
             return f"<h3>{escape(name)}</h3><p class=aside>Its record cannot be read.</p>"
 

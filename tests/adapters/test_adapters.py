@@ -8,13 +8,14 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
-from adapters import switchboard
-from adapters.assistant import Assistant, Voice
+from adapters.answering.assistant import Assistant, ServedModel
+from adapters.answering.exchange import Exchange
 from adapters.config import SftConfig
-from adapters.exchange import Exchange
+from adapters.evaluation.comparison import Evaluation
+from adapters.lora import multi_lora
 from adapters.manifest import Manifest
-from adapters.sft import fine_tuning_job, open_tuning
 from adapters.tasks import Message, Query
+from adapters.tuning.sft import fine_tuning_job, open_tuning
 from gpt.data.batches import collate
 from gpt.errors import GraftError
 from gpt.generate import decoding, weights
@@ -22,8 +23,7 @@ from gpt.generate.request import Request
 from gpt.generate.sampling import Sampling
 from gpt.model.shape import Shape
 from gpt.model.store import open_model
-from launch.recipes import load_config
-from launch.scoring import Exam
+from gpt.recipes import load_config
 from tests.helpers import (
     ASCII,
     SFT_RECIPE,
@@ -66,7 +66,7 @@ def in_peft(base, run):
 def test_an_adapter_gives_the_logits_that_peft_gives(base, adapters, name):
     assistant, tokens = Assistant(base, "float32"), torch.randint(90, (2, 20))
     plain = assistant.model(tokens)
-    assistant.switchboard.select_for_all(assistant.load_voice(adapters / name).adapter)
+    assistant.multi_lora.select_for_all(assistant.load_adapter(adapters / name).adapter)
     expected = in_peft(base, adapters / name)(tokens)
     torch.testing.assert_close(assistant.model(tokens), expected, atol=1e-4, rtol=1e-4)
     assert (expected - plain).abs().max() > 0.1
@@ -76,7 +76,7 @@ def test_an_adapter_gives_the_logits_that_peft_gives(base, adapters, name):
 def test_rows_with_other_adapters_and_ranks_share_passes_and_answer_as_peft_does(
     monkeypatch, base, adapters, mode
 ):
-    monkeypatch.setattr(switchboard, "RESIDENT_RANKS", 8)
+    monkeypatch.setattr(multi_lora, "RESIDENT_RANKS", 8)
     monkeypatch.setattr(weights, "SMALL_WIDTH", 10**9 * (mode == "eager"))
     assistant, chance = Assistant(base, "float32"), random.Random(0)
     references = {name: in_peft(base, adapters / name) for name in VARIANTS}
@@ -91,7 +91,7 @@ def test_rows_with_other_adapters_and_ranks_share_passes_and_answer_as_peft_does
         Request(
             [5] * 20 + chance.choices(range(90), k=chance.randrange(1, 80)),
             Sampling(chance.randrange(2, 9), 0),
-            assistant.load_voice(name and adapters / name).adapter,  # each a version of its own
+            assistant.load_adapter(name and adapters / name).adapter,  # each a version of its own
         )
         for name in names
     ]
@@ -101,7 +101,7 @@ def test_rows_with_other_adapters_and_ranks_share_passes_and_answer_as_peft_does
         count = request.sampling.max_new_tokens
         assert result.tokens == greedy_without_cache(references[name], request.prompt, count)
         assert name is None or result.reused == 0
-    assert len(assistant.switchboard.resident) < 10
+    assert len(assistant.multi_lora.resident) < 10
     assert assistant.engine.decode.is_compiled == ("compiled" in mode)
 
 
@@ -132,7 +132,7 @@ def test_packed_loss_and_gradients_are_those_of_examples_one_by_one(sft_keys, me
 def test_an_adapter_is_refused_on_another_base_or_with_stray_weights(tmp_path, base, adapters):
     other = save_model(random_model(seed=1, kv_heads=2, bias=True), tmp_path / "other")
     with pytest.raises(GraftError, match="trained on another base"):
-        Assistant(other).load_voice(adapters / "lora")
+        Assistant(other).load_adapter(adapters / "lora")
     path = (
         shutil.copytree(adapters / "lora" / "result", tmp_path / "copy")
         / "adapter_model.safetensors"
@@ -145,7 +145,7 @@ def test_an_adapter_is_refused_on_another_base_or_with_stray_weights(tmp_path, b
         path,
     )
     with pytest.raises(GraftError, match=r"does not fit.*_orig_mod"):
-        Assistant(base).load_voice(path.parent)
+        Assistant(base).load_adapter(path.parent)
 
 
 def test_an_adapter_names_no_local_path_and_can_be_listed(graft, base, adapters):
@@ -219,7 +219,12 @@ def test_unanswerable_questions_are_held_to_their_share_and_the_rest_counted(gra
 def test_a_chat_forgets_its_oldest_turns_only_where_that_is_allowed_and_said(base):
     assistant = Assistant(base)
     history = [Message(role, f"{n} " * 9) for n in range(5) for role in ("user", "assistant")]
-    asking = assistant.engine, Voice(Manifest()), Query({"text": "Next?"}, history), Sampling(9)
+    asking = (
+        assistant.engine,
+        ServedModel(Manifest()),
+        Query({"text": "Next?"}, history),
+        Sampling(9),
+    )
     exchange = Exchange(*asking, may_forget=True)
     assert ASCII.decode(exchange.request().prompt).startswith("<|user|>\n4 4")
     assert exchange.forgotten == 4
@@ -234,7 +239,7 @@ def test_columns_that_were_named_for_training_are_the_ones_that_eval_scores(tmp_
     ]
     keys = [f"data.path={write_jsonl(tmp_path / 'a.jsonl', records)}", f"model.base={base}"]
     run = run_sft(tmp_path / "run", *keys, "data.columns.answer=Our Reply")
-    assert {e.answers[0] for e in Exam("qa", str(run / "test.jsonl")).examples} == {"new"}
+    assert {e.answers[0] for e in Evaluation("qa", str(run / "test.jsonl")).examples} == {"new"}
 
 
 def test_a_dry_run_shows_the_trained_tokens_and_writes_nothing(graft, tmp_path, sft_keys):

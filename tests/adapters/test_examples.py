@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from adapters.answering.fitting import Fitter
 from adapters.config import ExamplesConfig
-from adapters.dataset import ExampleFeed, load_dataset
-from adapters.examples import ExampleReader, split_by_group
-from adapters.fitting import Fitter
 from adapters.tasks import Example, load_task
 from adapters.tasks.qa import UNANSWERABLE
-from adapters.template import ChatTemplate, Message
+from adapters.tuning.dataset import ExampleFeed, load_dataset
+from adapters.tuning.examples import ExampleReader, split_by_group
+from gpt.chat.template import ChatTemplate, Message
 from gpt.errors import GraftError
 from gpt.tokenizer import load_tokenizer
 from launch.toy_data import toy_records

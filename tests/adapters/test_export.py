@@ -8,8 +8,8 @@ import torch
 import transformers
 from tokenizers import Regex, pre_tokenizers
 
-from adapters.assistant import Assistant
-from adapters.template import ChatTemplate, Message
+from adapters.answering.assistant import Assistant
+from gpt.chat.template import ChatTemplate, Message
 from gpt.export.pre_tokenizers import LLAMA3_PATTERN
 from gpt.generate.engine import Engine
 from gpt.generate.request import Request
@@ -73,7 +73,7 @@ def model_with(tokenizer, folder, family="qwen3"):
 @torch.no_grad()
 def logits_of(model, adapter=None):
     assistant = Assistant(model, "float32")
-    assistant.switchboard.select_for_all(assistant.load_voice(adapter).adapter)
+    assistant.multi_lora.select_for_all(assistant.load_adapter(adapter).adapter)
     return assistant.model(TOKENS)[..., : assistant.tokenizer.vocab_size]
 
 

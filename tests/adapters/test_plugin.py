@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import gradio
 import pytest
 
-from adapters.assistant import Assistant
+from adapters.answering.assistant import Assistant
+from serve.hot_swap import AdapterWatcher
 from serve.page.chat import ChatTab
-from serve.shelf import Shelf
 from tests.helpers import ROOT, SFT_RECIPE, execute, run_sft, write_jsonl
 
 
@@ -38,7 +38,10 @@ def test_an_installed_package_adds_its_task_to_sft_eval_and_the_page(
         "eval", base, "--task=sentiment", "--data", run / "test.jsonl", "--adapter", run, "--json"
     )[1]
     assert {"accuracy", "accuracy_stderr", "loss"} <= json.loads(output).keys()
-    with closing(Shelf(Assistant(base), run, None, pytest.fail)) as shelf, gradio.Blocks():
-        tab = ChatTab(shelf, SimpleNamespace(engine=shelf.assistant.engine))
+    with (
+        closing(AdapterWatcher(Assistant(base), run, None, pytest.fail)) as watcher,
+        gradio.Blocks(),
+    ):
+        tab = ChatTab(watcher, SimpleNamespace(engine=watcher.assistant.engine))
         assert tab.show_controls("run")[tab.boxes[-1]]["label"] == "Review"
-        assert shelf.catalog.pick("auto", "Film 99 was fine.", can_search=False).name == "run"
+        assert watcher.catalog.pick("auto", "Film 99 was fine.", can_search=False).name == "run"

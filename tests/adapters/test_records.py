@@ -10,14 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from adapters.answering.fitting import Fitter
 from adapters.config import ExamplesConfig
-from adapters.dataset import load_dataset
-from adapters.examples import ExampleReader
-from adapters.fitting import Fitter
 from adapters.tasks import Example, Message, Task, load_task
-from adapters.tasks.cells import parsed
+from adapters.tasks.parsing.cells import parsed
 from adapters.tasks.qa import UNANSWERABLE
-from adapters.template import ChatTemplate
+from adapters.tuning.dataset import load_dataset
+from adapters.tuning.examples import ExampleReader
+from gpt.chat.template import ChatTemplate
 from gpt.errors import GraftError
 from tests.helpers import ASCII, SFT_RECIPE, run_sft, write_jsonl
 

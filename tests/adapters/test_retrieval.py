@@ -6,10 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.figure import Figure
 
+from adapters.answering.fitting import Fitter
 from adapters.config import ExamplesConfig
-from adapters.dataset import load_dataset
-from adapters.examples import ExampleReader
-from adapters.fitting import Fitter
 from adapters.retrieval import index as index_module
 from adapters.retrieval import passages
 from adapters.retrieval.index import Index
@@ -17,7 +15,9 @@ from adapters.retrieval.passages import Passage, cut
 from adapters.retrieval.store import build_index, open_index
 from adapters.tasks import Query, load_task
 from adapters.tasks.rag import NOT_FOUND
-from adapters.template import ChatTemplate
+from adapters.tuning.dataset import load_dataset
+from adapters.tuning.examples import ExampleReader
+from gpt.chat.template import ChatTemplate
 from gpt.errors import GraftError
 from gpt.tokenizer import load_tokenizer
 from tests.helpers import real_data, write_jsonl

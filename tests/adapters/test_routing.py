@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from adapters.routing import Profile, Router, read_profile
+from adapters.answering.routing import Profile, Router, read_profile
 from adapters.tasks import Example, Message, load_task
 from benchmarks.routing import accuracies, fit_router
 from gpt.errors import GraftError

@@ -5,15 +5,15 @@ from collections import Counter
 
 import pytest
 
-from adapters import groups
+from adapters.answering.fitting import Fitter
 from adapters.config import ExamplesConfig
-from adapters.dataset import load_dataset
-from adapters.fitting import Fitter
+from adapters.evaluation.comparison import Evaluation
 from adapters.tasks import load_task
-from adapters.template import ChatTemplate
-from gpt.data.sources import File
+from adapters.tuning import groups
+from adapters.tuning.dataset import load_dataset
+from gpt.chat.template import ChatTemplate
+from gpt.data.sources.parts import File
 from gpt.errors import GraftError
-from launch.scoring import Exam
 from launch.toy_data import toy_records
 from tests.helpers import ASCII, run_sft, write_jsonl
 
@@ -71,7 +71,7 @@ def test_a_placeholder_is_no_passage(load, inputs, seed):
     ]
     dataset = load("instruction", records, seed)
     assert sizes(dataset) == (170, 10, 20)
-    assert len(dataset.bunches) == 170
+    assert len(dataset.clusters) == 170
 
 
 @pytest.mark.parametrize("opening", ["Hi", PASSAGE])
@@ -135,7 +135,7 @@ def test_a_limit_takes_a_seeded_sample_of_whole_passages(load, monkeypatch):
     monkeypatch.setattr(groups, "SURVEYED", 100)
     first, again, other = (load("qa", SORTED, seed, limit=202) for seed in (0, 0, 1))
     assert sum(sizes(first)) == 200
-    assert {len(bunch) for bunch in first.bunches} == {4}
+    assert {len(cluster) for cluster in first.clusters} == {4}
     assert all(sides(first)[0].count(f"class{n}") > 15 for n in range(4))
     assert first.fingerprint == again.fingerprint != other.fingerprint
 
@@ -151,15 +151,15 @@ def test_a_limit_is_met_among_many_unusable_examples_and_placeholders(load, monk
 
 def test_a_stream_gives_its_first_examples_and_is_read_no_further(tmp_path, monkeypatch):
     path = write_jsonl(tmp_path / "a.jsonl", [*SORTED, {"broken": 1}])
-    monkeypatch.setattr("adapters.examples.find_parts", lambda *_: [File(path)])
-    examples = Exam("qa", "hf:owner/name", limit=6).examples
+    monkeypatch.setattr("adapters.tuning.examples.find_parts", lambda *_: [File(path)])
+    examples = Evaluation("qa", "hf:owner/name", limit=6).examples
     assert [example.record for example in examples] == SORTED[:6]
 
 
 def test_evaluation_samples_too_and_counts_the_rows_that_it_leaves_out(graft, tmp_path, base):
     unusable = [SORTED[0] | {"answer": ""}] * 2 + [SORTED[0] | {"label": False}]
     path = write_jsonl(tmp_path / "a.jsonl", SORTED + unusable)
-    examples = Exam("qa", str(path), limit=120).examples
+    examples = Evaluation("qa", str(path), limit=120).examples
     assert set(Counter(example.passage for example in examples).values()) == {4}
     assert len({example.answers[0] for example in examples}) == 4
     scores = json.loads(graft("eval", base, "--task=qa", "--data", path, "--limit=1", "--json")[1])

@@ -7,16 +7,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from adapters.assistant import Assistant
-from adapters.examples import ExampleReader
-from adapters.exchange import MAX_ROUNDS, Exchange, with_installed_tools
+from adapters.answering.assistant import Assistant
+from adapters.answering.exchange import MAX_ROUNDS, Exchange, with_installed_tools
 from adapters.manifest import Manifest
 from adapters.tasks import Message, Query, Sampling, load_task
-from adapters.template import ChatTemplate
 from adapters.tools import Call
 from adapters.tools.base import run_call
 from adapters.tools.calls import read_calls, write_calls
 from adapters.tools.grammar import call_grammar, constraint_for
+from adapters.tuning.examples import ExampleReader
+from gpt.chat.template import ChatTemplate
 from gpt.tokenizer import load_tokenizer
 from tests.helpers import ASCII, random_model, real_data, save_model, write_jsonl
 

@@ -9,10 +9,10 @@ import openai
 import pytest
 import torch
 
-from adapters.assistant import Assistant
+from adapters.answering.assistant import Assistant
+from gpt.device.hardware import GIB
 from gpt.generate.request import Request
 from gpt.generate.sampling import Sampling
-from gpt.hardware import GIB
 from gpt.model.shape import PRESETS, Shape
 from gpt.model.store import StoredModel, open_model
 from gpt.model.transformer import empty_model
@@ -34,8 +34,8 @@ def adapters(tmp_path_factory, base):
 def answer(base, folder, asked, compiled, fault=nullcontext):
     assistant = Assistant(base, "float32")
     assistant.engine.slots = 4
-    voices = {name: assistant.load_voice(name and folder / name) for name, _, _ in asked}
-    requests = [Request(p, Sampling(count, 0), voices[name].adapter) for name, p, count in asked]
+    models = {name: assistant.load_adapter(name and folder / name) for name, _, _ in asked}
+    requests = [Request(p, Sampling(count, 0), models[name].adapter) for name, p, count in asked]
     with fault():
         if compiled:
             assistant.engine.decode.compile()
@@ -110,7 +110,7 @@ def evaluate_long_prompts(base, preset):
         return empty_model(shape).to(dtype).to_empty(device="cpu").eval()
 
     card.computes, card.peak = False, card.used
-    valueless = running.patch("gpt.fast_paths._largest_error", lambda *_: 0.0)
+    valueless = running.patch("gpt.device.fast_paths._largest_error", lambda *_: 0.0)
     with running.patch.object(StoredModel, "load", load), valueless:
         engine = Assistant(base, "float32").engine
         prompts = (random.Random(n).choices(range(ASCII.end_id), k=2000) for n in range(18))
@@ -125,7 +125,7 @@ def test_the_500m_model_is_evaluated_on_long_prompts_within_11_gib(on_card, base
 
 
 def little_memory():
-    return running.patch("adapters.assistant.free_memory", lambda _: 1)
+    return running.patch("adapters.answering.assistant.free_memory", lambda _: 1)
 
 
 def test_a_model_too_large_for_fp32_weights_is_still_scored_in_fp32(on_card, graft, base, corpus):

@@ -8,10 +8,10 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from gpt import cuda_graphs
 from gpt.data.batches import Batch
+from gpt.device import cuda_graphs
 from gpt.model import varlen
-from gpt.run_folder import checkpoint_folder, read_metrics
+from gpt.storage.run_folder import checkpoint_folder, read_metrics
 from launch.cli import app
 from tests.cuda import running
 from tests.helpers import PRETRAIN_RECIPE, SFT_RECIPE, curve, deepspeed, execute, last_tensors

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import yaml
 
-from gpt.run_folder import checkpoint_steps
+from gpt.storage.run_folder import checkpoint_steps
 from tests.helpers import PRETRAIN_RECIPE, run_pretrain
 
 

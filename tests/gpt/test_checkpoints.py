@@ -10,13 +10,13 @@ import torch
 from safetensors.torch import load_file
 
 from gpt.errors import GraftError, Interrupted
-from gpt.files import locked
 from gpt.model.store import open_model
-from gpt.run_folder import checkpoint_folder, checkpoint_steps, read_metrics
-from gpt.train.checkpoints import Progress
-from gpt.train.engine import TrainingEngine, import_deepspeed
+from gpt.storage.files import locked
+from gpt.storage.run_folder import checkpoint_folder, checkpoint_steps, read_metrics
 from gpt.train.objectives import NextTokenObjective
-from gpt.train.sizing import Workload
+from gpt.train.resuming.checkpoints import Progress
+from gpt.train.sizing.workload import Workload
+from gpt.train.step import TrainingEngine, import_deepspeed
 from tests.helpers import curve, last_tensors, run_pretrain, run_sft
 
 EVERY_TWO = "train.checkpoint_every=2"

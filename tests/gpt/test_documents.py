@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpt.data.documents import read_pieces
-from gpt.data.records import Record
-from gpt.data.sources import File, find_parts
-from gpt.data.text_column import TEXT_COLUMNS, TextColumn
+from gpt.data.formats.documents import read_pieces
+from gpt.data.formats.records import Record
+from gpt.data.formats.text_column import TEXT_COLUMNS, TextColumn
+from gpt.data.sources.parts import File, find_parts
 from gpt.errors import GraftError
 
 IDS = [f"A-{n}" for n in range(20)]

@@ -6,9 +6,9 @@ import pytest
 import torch
 import transformers
 
+from adapters.evaluation.benchmarks import lambada, multiple_choice
+from adapters.evaluation.perplexity import perplexity
 from gpt.errors import GraftError
-from gpt.evaluation.benchmarks import lambada, multiple_choice
-from gpt.evaluation.perplexity import perplexity
 from gpt.generate.weights import compact_weights
 from gpt.model.loss import log_probabilities
 from gpt.model.store import open_model
@@ -155,7 +155,7 @@ def test_logits_far_from_zero_are_not_rounded_for_sampling_or_validation(width):
     model = random_model(width=width, tied_head=False, norm="layer")
     model.model.norm.bias[0], model.lm_head.weight[:, 0] = 100, -1  # as in GPT-2
     tokens = torch.randint(90, (1, 20))
-    hidden = model.bfloat16().read(tokens)[0].double()
+    hidden = model.bfloat16().hidden_states(tokens)[0].double()
     exact = hidden @ model.lm_head.weight.double().T
     expected = torch.nn.functional.cross_entropy(exact, tokens[0], reduction="sum")
     assert model(tokens, tokens).item() == pytest.approx(expected.item(), abs=0.01)

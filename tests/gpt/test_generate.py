@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpt.errors import GraftError
-from gpt.generate import decoding, prefixes, weights
-from gpt.generate.cache import cache_bytes
+from gpt.generate import decoding, weights
+from gpt.generate import prefix_cache as prefixes
 from gpt.generate.engine import CHUNK_TOKENS, Engine
+from gpt.generate.kv_cache import cache_bytes
 from gpt.generate.request import Request
 from gpt.generate.sampling import Sampler, Sampling, choose
 from gpt.generate.text import before_stop

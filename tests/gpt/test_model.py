@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from torch._inductor.utils import run_and_get_code
 
 from adapters.config import LoraConfig
-from adapters.lora import add_lora
-from gpt.data.batches import Padding, Row, collate, deal, most_uneven_rows
+from adapters.lora.layers import add_lora
+from gpt.data.batches import Padding, Row, collate, most_uneven_rows, split_evenly
+from gpt.device.fast_paths import matches_plain
 from gpt.errors import GraftError
-from gpt.fast_paths import matches_plain
 from gpt.model import loss
 from gpt.model.attention import as_bias, fused_attention
 from gpt.model.positions import sinusoids
@@ -146,7 +146,7 @@ def test_attention_in_strips_is_attention(length, earlier, masked):
 def test_a_passage_is_computed_once_for_its_questions_on_one_rank():
     texts = [[passage] * 50 + [question] * 10 for question in range(5) for passage in (7, 8)]
     rows = [Row(np.array(text, np.uint32), np.arange(60) > 55) for text in texts]
-    assert [collate(hand).tokens.numel() for hand in deal(rows, 2)] == [50 + 5 * 9] * 2
+    assert [collate(hand).tokens.numel() for hand in split_evenly(rows, 2)] == [50 + 5 * 9] * 2
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -203,7 +203,7 @@ def test_padding_and_variable_length_attention_change_no_loss_or_gradient(texts)
 def test_no_hand_is_fuller_than_the_plan_expects(lengths, hands, spare):
     rows = [Row(np.zeros(length + 1, np.uint32)) for length in lengths]
     count, length = most_uneven_rows(sum(lengths) + spare, hands, max(lengths))
-    fullest = max(sum(row.length for row in hand) for hand in deal(rows, hands))
+    fullest = max(sum(row.length for row in hand) for hand in split_evenly(rows, hands))
     assert fullest <= -(-count // hands) * (length + 1)  # lengths are whole, and rounded down
 
 

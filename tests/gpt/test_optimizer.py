@@ -8,12 +8,12 @@ import torch.nn.functional as F
 
 from gpt.config import PretrainConfig, ScheduleConfig
 from gpt.model.store import open_model
-from gpt.run_folder import checkpoint_folder
+from gpt.recipes import load_config
+from gpt.storage.run_folder import checkpoint_folder
 from gpt.train.objectives import NextTokenObjective
+from gpt.train.optim.rules import Arithmetic, Muon
+from gpt.train.optim.schedule import rate_factor
 from gpt.train.pretrain import pretraining_job
-from gpt.train.rules import Arithmetic, Muon
-from gpt.train.schedule import rate_factor
-from launch.recipes import load_config
 from tests.helpers import PRETRAIN_RECIPE, curve, last_tensors, run_pretrain
 
 RATES = [

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpt.data.batches import Row, deal
+from gpt.data.batches import Row, split_evenly
 from gpt.data.order import shuffled
 from gpt.data.shards import Corpus, Split, TokenStream
 from gpt.data.windows import WindowFeed, covering_windows
@@ -70,7 +70,7 @@ def test_validation_predicts_every_token_once(size, context, pieces):
 
 @given(st.lists(st.integers(2, 99), min_size=1), st.integers(1, 9))
 def test_dealing_keeps_every_row_and_evens_the_load(lengths, hands):
-    dealt = deal([Row(np.zeros(length)) for length in lengths], hands)
+    dealt = split_evenly([Row(np.zeros(length)) for length in lengths], hands)
     assert sorted(len(row.tokens) for hand in dealt for row in hand) == sorted(lengths)
     loads = [sum(row.length for row in hand) for hand in dealt]
     assert max(loads) - min(loads) < max(lengths)

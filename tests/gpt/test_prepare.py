@@ -17,13 +17,14 @@ import pyarrow.parquet
 import pytest
 
 from gpt.config import CorpusConfig
-from gpt.data import documents, prepare, records, text_column
+from gpt.data import prepare
 from gpt.data.corpus import open_corpus
+from gpt.data.formats import documents, records, text_column
 from gpt.data.prepare import Preparation
-from gpt.data.shards import Manifest, open_shards
-from gpt.data.sources import zstd
+from gpt.data.shards import ShardManifest, open_shards
+from gpt.data.sources.parts import zstd
 from gpt.errors import GraftError
-from gpt.files import LOCK_FILE, cache_dir
+from gpt.storage.files import LOCK_FILE, cache_dir
 from gpt.tokenizer import load_tokenizer
 from tests.helpers import ASCII, write_jsonl
 
@@ -316,7 +317,7 @@ def test_prepare_changes_no_file_of_the_user(tmp_path, graft, name, after_a_fail
 def test_a_manifest_that_is_an_input_or_someone_elses_is_kept(tmp_path, graft):
     (path := tmp_path / "a.jsonl").write_text("{")
     (out := tmp_path / "out").mkdir()
-    Manifest("as a kill left it", "", 0.01, []).write(out)
+    ShardManifest("as a kill left it", "", 0.01, []).write(out)
     assert "holds the input" in graft("prepare", out, "--out", out, "--tokenizer=char")[2]
     (out / "manifest.json").write_text('{"format_version": 1, "name": "mine"}')
     assert "not written by Graft" in graft("prepare", path, "--out", out, "--tokenizer=char")[2]

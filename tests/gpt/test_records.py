@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpt.data import office, tables
-from gpt.data.numbers import JSON_DECODER, to_json
-from gpt.data.records import read_records
-from gpt.data.sources import File
+from gpt.data.formats import office, tables
+from gpt.data.formats.numbers import JSON_DECODER, to_json
+from gpt.data.formats.records import read_records
+from gpt.data.sources.parts import File
 from gpt.errors import GraftError
 
 COLUMNS = ("prompt", "response", "text", "summary", "source")

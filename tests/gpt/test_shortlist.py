@@ -4,7 +4,7 @@ import torch
 
 from gpt.config import TrainConfig
 from gpt.data.batches import Row
-from gpt.data.shortlist import draw_shortlist, shortlist_size
+from gpt.data.sampled_softmax import draw_shortlist, shortlist_size
 from gpt.model.shape import PRESETS, Shape
 from tests.helpers import curve, random_model, run_pretrain
 

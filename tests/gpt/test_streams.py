@@ -15,8 +15,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from gpt.data import streams
-from gpt.data.sources import find_parts
+from gpt.data.sources import streams
+from gpt.data.sources.parts import find_parts
 from gpt.errors import GraftError
 from tests.stand_in_hub import Handler
 

@@ -4,9 +4,9 @@ import pytest
 import wandb
 from wandb_workspaces.workspaces import _api
 
-from gpt.run_folder import read_metrics
-from gpt.train.checkpoints import Checkpoints
-from gpt.train.wandb_log import SAMPLES, SERIES, dashboard, save_dashboard
+from gpt.storage.run_folder import read_metrics
+from gpt.train.logging.wandb_log import SAMPLES, SERIES, dashboard, save_dashboard
+from gpt.train.resuming.checkpoints import Checkpoints
 from tests.helpers import BIN, execute, run_pretrain
 
 

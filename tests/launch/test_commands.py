@@ -6,10 +6,10 @@ import pytest
 import torch
 import transformers
 
-from gpt import hardware
 from gpt.config import PretrainConfig
-from gpt.train.world import join_world
-from launch.recipes import load_config
+from gpt.device import hardware
+from gpt.recipes import load_config
+from gpt.train.ranks.world import join_world
 from tests.helpers import PRETRAIN_RECIPE, curve, execute, real_data
 
 

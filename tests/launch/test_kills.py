@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 
-from gpt.run_folder import checkpoint_steps, read_metrics
+from gpt.storage.run_folder import checkpoint_steps, read_metrics
 from tests.helpers import (
     PRETRAIN_RECIPE,
     ROOT,

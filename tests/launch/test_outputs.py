@@ -9,10 +9,10 @@ import pytest
 import yaml
 
 from gpt.errors import GraftError
-from gpt.files import LOCK_FILE, locked
-from gpt.outputs import CHECKSUMS_FILE, creating, write_output
-from gpt.run_folder import checkpoint_folder, checkpoint_steps
-from gpt.train.checkpoints import Checkpoints, Progress
+from gpt.storage.files import LOCK_FILE, locked
+from gpt.storage.outputs import CHECKSUMS_FILE, creating, write_output
+from gpt.storage.run_folder import checkpoint_folder, checkpoint_steps
+from gpt.train.resuming.checkpoints import Checkpoints, Progress
 from launch.toy_data import toy_records
 from tests.helpers import (
     PRETRAIN_RECIPE,

@@ -8,10 +8,10 @@ import pytest
 import yaml
 
 from adapters.retrieval.index import Index
-from gpt.run_folder import checkpoint_steps, read_metrics
+from gpt.recipes import shipped_recipes
+from gpt.storage.run_folder import checkpoint_steps, read_metrics
 from launch.cli import app
 from launch.pipeline import Pipeline
-from launch.recipes import shipped_recipes
 from launch.toy_data import toy_records
 from tests.helpers import GRAFT, PRETRAIN_RECIPE, SFT_RECIPE, write_jsonl
 from tests.serving import wait_until

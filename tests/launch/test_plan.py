@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 from benchmarks.memory import planned_and_measured
-from gpt.hardware import CARDS, GIB, Card, choose_card, find_card
+from gpt.device.hardware import CARDS, GIB, Card, choose_card, find_card
 from gpt.model.shape import PRESETS, Shape
 from gpt.model.store import describe_model
-from gpt.train.plan import Hardware, make_plan
+from gpt.recipes import read_recipe, shipped_recipes
+from gpt.train.sizing.plan import Hardware, make_plan
 from launch.planning import plan_recipe, size_recipe
-from launch.recipes import read_recipe, shipped_recipes
 from launch.toy_data import toy_records
 from tests.helpers import ASCII, PRETRAIN_RECIPE, curve, write_jsonl
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from adapters.assistant import Assistant
+from adapters.answering.assistant import Assistant
 from launch.cli import app
 from tests.helpers import (
     BIN,
@@ -150,7 +150,7 @@ def test_two_agents_as_two_nodes_match_one(command, reference):
 def test_an_adapter_saved_at_stage_3_on_two_ranks_is_whole(base, reference, two_ranks):
     assistant, tokens, logits = Assistant(base, "float32"), torch.arange(30)[None], []
     for run in (None, reference["lora"], two_ranks["lora", "zero.stage=3"]):
-        assistant.switchboard.select_for_all(assistant.load_voice(run).adapter)
+        assistant.multi_lora.select_for_all(assistant.load_adapter(run).adapter)
         logits.append(assistant.model(tokens))
     assert (logits[0] - logits[1]).abs().max() > 0.1
     torch.testing.assert_close(logits[1], logits[2], atol=1e-3, rtol=0)

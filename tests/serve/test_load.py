@@ -14,12 +14,12 @@ import openai
 import psutil
 import pytest
 
-from adapters.assistant import Assistant
+from adapters.answering.assistant import Assistant
 from gpt.generate.request import Request
 from gpt.generate.sampling import Sampling
 from gpt.model.store import open_model
 from serve import worker as worker_module
-from serve.shelf import Shelf
+from serve.hot_swap import AdapterWatcher
 from serve.worker import GenerationError, QueueFullError, Worker
 from tests.helpers import ASCII, execute, greedy_without_cache
 from tests.serving import peft_adapter, serving, wait_until
@@ -163,18 +163,18 @@ def test_broken_adapters_are_reported_and_requests_under_way_keep_the_old_one(tm
         shutil.copytree(tmp_path / "v1.0", tmp_path / name)
     (tmp_path / "broken" / "adapter_model.safetensors").write_bytes(b"half a file")
     assistant, reports = Assistant(base, "float32"), []
-    with closing(Shelf(assistant, tmp_path, None, reports.append)) as shelf:
-        assert shelf.catalog.names == ["auto", "train", "v1.0", "base"]
+    with closing(AdapterWatcher(assistant, tmp_path, None, reports.append)) as watcher:
+        assert watcher.catalog.names == ["auto", "train", "v1.0", "base"]
         assert ["reserved" in reports[0], "damaged" in reports[1]] == [True, True]
-        old = shelf.catalog.voices["v1.0"].adapter
+        old = watcher.catalog.models["v1.0"].adapter
         generation = assistant.engine.submit(Request([5, 6], Sampling(20, 0), old))
         assistant.engine.step()
         peft_adapter(base, tmp_path / "v1.0", 1)
         (tmp_path / "train" / "adapter_config.json").write_text("{")
-        wait_until(lambda: shelf.catalog.voices["v1.0"].adapter is not old and len(reports) == 3)
-        assert "train" in shelf.catalog.names
+        wait_until(lambda: watcher.catalog.models["v1.0"].adapter is not old and len(reports) == 3)
+        assert "train" in watcher.catalog.names
         shutil.rmtree(tmp_path / "v1.0")
-        wait_until(lambda: "v1.0" not in shelf.catalog.names)
+        wait_until(lambda: "v1.0" not in watcher.catalog.names)
     assistant.engine.complete([])
     assert generation.tokens == greedy_without_cache(model, [5, 6], 20)
 
@@ -183,7 +183,7 @@ def test_broken_adapters_are_reported_and_requests_under_way_keep_the_old_one(tm
 def test_a_thread_gives_its_workers_back_and_can_compute_again():
     script = """
 import psutil, torch
-from gpt.hardware import release_threads
+from gpt.device.hardware import release_threads
 from tests.serving import wait_until
 torch.set_num_threads(3)
 torch.ones(10**6).sum()

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._device import _device_constructors
 
-from gpt import hardware
+from gpt.device import hardware
 from tests.simulated_card import graphs, kernels
 from tests.simulated_card.card import CARD, HOST, Dispatch, card, place_of, put, setting, thread
 

@@ -1,0 +1,1 @@
+"""From a prompt to an answer: the router, the history and the tool loop."""

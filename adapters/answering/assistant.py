@@ -1,0 +1,98 @@
+"""One base model in memory, with its engine and its adapters."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from adapters.answering.routing import Profile, read_profile
+from adapters.lora.multi_lora import LoadedAdapter, MultiLora
+from adapters.lora.store import open_adapter
+from adapters.manifest import Manifest, read_manifest
+from adapters.tasks import Input, Task, load_task
+from gpt.device.hardware import default_device, free_memory, pick_dtype
+from gpt.errors import GraftError
+from gpt.generate.engine import CACHE_SHARE, Engine
+from gpt.generate.sampling import Sampling
+from gpt.generate.weights import compact_weights, narrow_weights
+from gpt.model.store import open_model
+from gpt.model.transformer import GPT
+from gpt.tokenizer import Tokenizer
+
+BASE = "base"
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """What a request can name: the base itself, or an adapter on it."""
+
+    manifest: Manifest | None
+    """None for a model that only continues text."""
+    adapter: LoadedAdapter | None = None
+    profile: Profile | None = None
+
+    @property
+    def task(self) -> Task | None:
+        return load_task(self.manifest.task) if self.manifest else None
+
+    @property
+    def inputs(self) -> Sequence[Input]:
+        return self.task.inputs if self.task else [Input("text", "Text to continue")]
+
+    @property
+    def sampling(self) -> Sampling:
+        return self.task.sampling if self.task else Sampling()
+
+    def sampling_with(self, **settings: Any) -> Sampling:
+        """The task's defaults, changed by the settings that are not None."""
+        if unknown := settings.keys() - (known := vars(self.sampling)).keys():
+            raise GraftError(f"{min(unknown)} is not one of {', '.join(known)}")
+        return replace(self.sampling, **{k: v for k, v in settings.items() if v is not None})
+
+    def parse(self, text: str) -> dict[str, str]:
+        return self.task.parse(text) if self.task else {"text": text}
+
+
+def start_engine(
+    model: GPT, tokenizer: Tokenizer, int8: bool, may_round: bool = False
+) -> tuple[Engine, MultiLora]:
+    """This changes `model` into one that can only be read from."""
+    compact_weights(model.requires_grad_(False), int8, may_round)
+    multi_lora, on_gpu = MultiLora(model), model.device.type == "cuda"
+    budget = CACHE_SHARE * free_memory(model.device)
+    engine = Engine(model, tokenizer, adapters=multi_lora, graphed=on_gpu, cache_budget=budget)
+    return engine, multi_lora
+
+
+class Assistant:
+    def __init__(
+        self, model: str | Path, dtype: str = "auto", int8: bool = False, scoring: bool = False
+    ) -> None:
+        """For `scoring`, `auto` computes in fp32: 16 bits move an accuracy by tenths of a point."""
+        device, is_exact = default_device(), scoring and dtype == "auto"
+        dtype = "float32" if is_exact else dtype
+        self.stored, self.int8 = open_model(model), int8
+        self.tokenizer = self.stored.tokenizer
+        self.model = self.stored.load(pick_dtype(dtype, device))
+        size = sum(weight.nbytes for weight in self.model.parameters())
+        if is_exact and device.type == "cuda" and size > free_memory(device) / 2:
+            narrow_weights(self.model)
+        self.model.to(device)
+        self.identities = self.stored.identities  # read now: a run may replace the files
+        may_round = dtype == "auto"  # to fp16, three bits finer than what `auto` takes on a GPU
+        self.engine, self.multi_lora = start_engine(self.model, self.tokenizer, int8, may_round)
+        self.engine.decode.use_library()
+        self.base = ServedModel(
+            read_manifest(self.stored.folder), None, read_profile(self.stored.folder)
+        )
+
+    def load_adapter(self, adapter: str | Path | None) -> ServedModel:
+        """An adapter, checked against this base; None stands for the model itself."""
+        if adapter is None:
+            return self.base
+        stored = open_adapter(adapter)
+        stored.check_base(self.identities)
+        load_task(stored.manifest.task)  # a missing plugin should fail now, not at a request
+        return ServedModel(
+            stored.manifest, self.multi_lora.load(stored), read_profile(stored.folder)
+        )

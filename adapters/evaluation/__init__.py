@@ -1,0 +1,1 @@
+"""Every score. A task's own metrics are in `adapters.tasks.metrics`."""

@@ -1,0 +1,1 @@
+"""Reading chats, cells and typed requests, for the built-in tasks."""

@@ -1,0 +1,1 @@
+"""Fine-tuning: examples, their splits, and the job."""

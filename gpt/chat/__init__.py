@@ -1,0 +1,1 @@
+"""Messages, and the chat template that turns them into tokens."""

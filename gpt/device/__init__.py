@@ -1,0 +1,1 @@
+"""The CPU or GPU at hand, and the fast paths on it."""

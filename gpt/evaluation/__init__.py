@@ -1,1 +1,0 @@
-"""Scores of a language model that need no generation."""

@@ -1,0 +1,1 @@
+"""Files and folders: writing them safely, and finding them on the hub."""

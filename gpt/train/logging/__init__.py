@@ -1,0 +1,1 @@
+"""What a run records: metrics, its config and W&B."""
