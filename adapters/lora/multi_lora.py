@@ -9,6 +9,7 @@ mix freely, and a change of adapters is a change of numbers, which a compiled st
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -92,6 +93,15 @@ class MultiLora(Adapters):
         updates = layer_updates(adapter, self.linears)
         has_gain = any(update.gain is not None for update in updates.values())
         return LoadedAdapter(updates, adapter.rank, has_gain)
+
+    def for_trial(self) -> LoadedAdapter:
+        draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+        updates = {
+            name: LayerUpdate(draw(1, down) / down**0.5, draw(1, up) / 4, 1 + draw(up) / 8)
+            for name, linear in self.linears.items()
+            for down, up in [(linear.in_features, linear.out_features)]
+        }
+        return LoadedAdapter(updates, rank=1, has_gain=True)
 
     def select_for_all(self, adapter: LoadedAdapter | None) -> None:
         self.selection.places = None

@@ -1,7 +1,8 @@
 """Rows of tokens, shared out among ranks and micro-batches and turned into the model's inputs."""
 
 import heapq
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -115,11 +116,15 @@ def _padded(values: Tensor, length: int, filling: int = 0) -> Tensor:
 _IDLE = Row(np.zeros(2, dtype=np.uint32), np.zeros(2, dtype=bool))
 
 
+def _apart(rows: Sequence[Row]) -> Iterator[PrefixTree]:
+    for index in sorted(range(len(rows)), key=lambda index: -rows[index].length):
+        yield PrefixTree([index], [np.arange(rows[index].length)], rows[index].length)
+
+
 def prefix_trees_of(rows: Sequence[Row]) -> list[PrefixTree]:
     """Examples that begin alike go together. Windows of text stay apart, to keep one shape."""
     if all(row.trained is None for row in rows):
-        alone = [PrefixTree([i], [np.arange(row.length)], row.length) for i, row in enumerate(rows)]
-        return sorted(alone, key=lambda tree: -tree.length)
+        return list(_apart(rows))
     return find_prefix_trees([row.tokens[:-1] for row in rows])
 
 
@@ -151,7 +156,7 @@ def collate(rows: Sequence[Row], padding: Padding | None = None) -> Batch:
     if padding:
         size = padding.tokens(size)
         kept = min(padding.targets(kept), max(size, padding.tokens(kept)))
-        packing = VarlenAttention.of(paths, size, padding.longest_row, 8 * padding.multiple)
+        packing = VarlenAttention.of(paths, size, padding.longest_row, 4 * padding.multiple)
     else:
         packing = PackedAttention.of(lengths, torch.tensor(reach))
     return Batch(
@@ -163,14 +168,21 @@ def collate(rows: Sequence[Row], padding: Padding | None = None) -> Batch:
     )
 
 
-def split_evenly(rows: Sequence[Row], parts: int) -> list[list[Row]]:
-    """Split rows into `parts` lists with nearly equal numbers of tokens to compute."""
-    split: list[list[Row]] = [[] for _ in range(parts)]
-    loads = [(0, part) for part in range(parts)]
-    for tree in prefix_trees_of(rows):
-        load, part = loads[0]
-        heapq.heapreplace(loads, (load + tree.length, part))
-        split[part] += (rows[member] for member in tree.members)
+def split_evenly(rows: Sequence[Row], parts: int, most: float = math.inf) -> list[list[Row]]:
+    """Into `parts` lists with nearly equal numbers of tokens to compute.
+
+    Rows that share a prefix stay together, unless a part would then need the memory of over
+    `most` tokens. A shared token still takes up to a fifth of that, for its keys and values.
+    """
+    for trees in (prefix_trees_of(rows), _apart(rows)):
+        split: list[list[Row]] = [[] for _ in range(parts)]
+        loads = [(0, part) for part in range(parts)]
+        for tree in trees:
+            load, part = loads[0]
+            heapq.heapreplace(loads, (load + tree.length, part))
+            split[part] += (rows[member] for member in tree.members)
+        if all(4 * load + sum(r.length for r in split[part]) <= 5 * most for load, part in loads):
+            break
     return split
 
 

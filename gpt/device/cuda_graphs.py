@@ -22,7 +22,7 @@ class CudaGraphs:
 
     def __init__(self, name: str, dtype: torch.dtype, device: torch.device) -> None:
         self.name, self.dtype, self.device = name, dtype, device
-        self.is_trusted = True
+        self.is_trusted, self.largest = True, 0
         self.stream = torch.cuda.Stream()
         self.clear()
 
@@ -40,6 +40,9 @@ class CudaGraphs:
         """
         key = key, *(tensor.shape for tensor in inputs)
         if key not in self.graphs:
+            if (size := max(tensor.numel() for tensor in inputs)) > self.largest:
+                self.clear()  # the pool's blocks would be too small to reuse, and it would grow
+                self.largest = size
             fixed = [tensor.to(self.device, non_blocking=True, copy=True) for tensor in inputs]
             if not (self.is_trusted and self._capture(run, fixed, key)):
                 return run(*fixed)

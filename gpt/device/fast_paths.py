@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 Trial = Callable[[], Sequence[Tensor]]
+"""Gives a value, and then its gradients or whatever else it has changed."""
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 """Relative errors that another order of rounding stays well below."""
 logger = logging.getLogger(__name__)
@@ -31,9 +32,10 @@ def _largest_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float
         counted = plain.isfinite()  # fp16 overflows while its loss scale is being found
         errors.append((ours.float() - plain).where(counted, 0).norm())
         sizes.append(plain.float().where(counted, 0).norm())
-    size = torch.stack(sizes)
-    # Some gradients are zero but for rounding, and are measured against the others.
-    return float((torch.stack(errors) / (size + size.max() / 20).clamp(min=1e-30)).max())
+    size = torch.stack(sizes).clamp(min=1e-30)
+    if len(size) > 2:  # some gradients are zero but for rounding, and are measured against the rest
+        size[1:] += size[1:].max() / 20
+    return float((torch.stack(errors) / size).max())
 
 
 def matches_plain(
@@ -50,6 +52,10 @@ def matches_plain(
         problem = f"differs from the plain path by {error:.1%}"
     except Exception as failure:  # a compiler raises errors of many kinds
         problem = f"failed ({type(failure).__name__}: {' '.join(str(failure).split()):.200})"
+    return fall_back(name, problem)
+
+
+def fall_back(name: str, problem: str) -> bool:
     logger.warning("%s %s; running without it, which is slower", name, problem)
     return False
 

@@ -20,6 +20,7 @@ GIB = 2**30
 CUDA_OVERHEAD = GIB
 """What the driver, the kernels and a desktop take before any tensor."""
 UNLISTED_TFLOPS = 50
+NO_BFLOAT16 = "cards before the Ampere series have no bfloat16: choose float16 or auto"
 DRIVER_CARDS = Path("/dev")
 """NVIDIA's driver makes a file here for each card that this machine or container may use."""
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -130,6 +131,8 @@ def release_threads() -> None:
 
 def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     """The named number format or, for `auto`, the fastest one that `device` computes natively."""
+    if name == "bfloat16" and device.type == "cuda" and torch.cuda.get_device_capability() < (8, 0):
+        raise GraftError(NO_BFLOAT16)
     if name in DTYPES:
         return DTYPES[name]
     if name != "auto":

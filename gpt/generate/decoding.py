@@ -32,6 +32,9 @@ class Adapters:
         """A column of integers for each, on the host, that says where its weights are."""
         return torch.zeros(2, len(adapters), dtype=torch.int64)
 
+    def for_trial(self) -> Any:
+        """One with random weights, if there can be any."""
+
     def select_by_row(self, places: Tensor) -> None:
         """`places` is the result of `find`, on the model's device."""
 
@@ -81,20 +84,21 @@ class DecodePass:
         twin = copy.deepcopy(model, {id(part): part for part in parts})
         twin.model.layers = nn.ModuleList(_Through(compiled, block) for block in model.model.layers)
         try:
-            fast, plain = partial(self._trial, twin), partial(self._trial, model)
+            adapters = [None] * 3 + [self.adapters.for_trial()] * 4
+            fast, plain = (partial(self._trial, one, adapters) for one in (twin, model))
             if matches_plain("the compiled decoding step", fast, plain, model.dtype, model.device):
                 self.model, self.is_compiled = twin, True
         finally:
             self.adapters.select_for_all(None)
 
-    def _trial(self, model: GPT) -> list[Tensor]:
+    def _trial(self, model: GPT, adapters: list[Any]) -> list[Tensor]:
         """The logits of sequences of several lengths, and what they leave in a cache of noise."""
         trial = DecodePass(model, KVCache(model), self.adapters, graphed=False)
         trial.cache.reserve(8, 64)
         trial.cache.memory.normal_()
         ends = [min(number, model.shape.context - 1) for number in (1, 2, 4, 5, 8, 9, 10)]
         with changing_shapes():
-            logits = trial(torch.randint(model.shape.vocab_size, (7,)).tolist(), ends, [None] * 7)
+            logits = trial(torch.randint(model.shape.vocab_size, (7,)).tolist(), ends, adapters)
         return [logits - logits.mean(), trial.cache.memory[:, :, range(7), :, ends]]
 
     def use_library(self) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gpt.data.batches import Batch, Padding, Row, collate
-from gpt.device.fast_paths import compile_checked, matches_plain, with_gradients
+from gpt.device.fast_paths import compile_checked, fall_back, matches_plain, with_gradients
 from gpt.model.attention import PackedAttention, fused_attention
 from gpt.model.loss import chunk_rows, cross_entropy, fusable_cross_entropy
 from gpt.model.positions import rotation_at
@@ -48,7 +48,8 @@ def varlen_is_right(shape: Shape, dtype: torch.dtype, device: torch.device) -> b
 def compile_loss(model: GPT, execution: Execution, device: torch.device) -> None:
     vocabulary = model.shape.embedding_rows
     rows = min(TRIAL_ROWS, chunk_rows(execution.micro_tokens, vocabulary, device.type))
-    logits = torch.randn(rows, vocabulary, dtype=execution.dtype, device=device)
+    # Peaked, or beside the targets' ones the softmax would be too small to count.
+    logits = torch.randn(rows, vocabulary, dtype=execution.dtype, device=device).mul_(8)
     targets = torch.randint(vocabulary, (rows, 1), device=device)
     model.lm_head.cross_entropy = compile_checked(
         "the compiled loss", fusable_cross_entropy, cross_entropy, logits, targets
@@ -85,7 +86,12 @@ class CompiledBlocks:
         self.checked.add(key)
         batch = batch.to(self.device)
         fast, plain = (partial(self._trial, run, batch) for run in (self.forward, Block.forward))
-        self.is_trusted = matches_plain("the compiled block", fast, plain, self.dtype, self.device)
+        name, weights = "the compiled block", self.model.model.layers.parameters()
+        # ZeRO lays weights end to end, and the compiler's GPU kernels take them for aligned.
+        if self.device.type == "cuda" and any(weight.data_ptr() % 16 for weight in weights):
+            self.is_trusted = fall_back(name, "needs sizes that are multiples of 8")
+        else:
+            self.is_trusted = matches_plain(name, fast, plain, self.dtype, self.device)
         self.twin.to("meta")
         if not self.is_trusted:
             for block in self.model.model.layers:

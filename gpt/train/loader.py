@@ -1,5 +1,6 @@
 """This rank's share of each step's rows, ready before the step starts."""
 
+import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -63,9 +64,9 @@ class Loader:
 
     def _share(self, rows: list[Row], passes: int) -> Iterator[Batch]:
         padding = Padding(self.execution.micro_tokens, self.job.sequence_length)
-        for part in split_evenly(rows, passes * self.world.size)[
-            self.world.rank :: self.world.size
-        ]:
+        most = self.execution.fullest_tokens if self.world.device.type == "cuda" else math.inf
+        parts = split_evenly(rows, passes * self.world.size, most)
+        for part in parts[self.world.rank :: self.world.size]:
             yield collate(part, padding if self.execution.varlen else None)
 
     def _pinned(self, batch: Batch) -> Batch:

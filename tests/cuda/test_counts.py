@@ -2,10 +2,11 @@
 
 import json
 import sys
+from unittest.mock import patch
 
 import pytest
 
-from benchmarks.simulate import simulate
+from benchmarks.simulate import random_rows, simulate
 from launch.planning import plan_recipe
 from tests.helpers import execute
 
@@ -55,3 +56,29 @@ def test_a_lora_step_makes_fewer_launches_than_pefts(on_card):
     assert captured["launches"] <= captured["peer_launches"] / 2
     plain = on_card(simulate, "lora-qa", ["train.compile=false"], "3080ti", 1, False)
     assert 10 * captured["launches"] < plain["launches"] <= captured["peer_launches"]
+
+
+def with_shared_passages(own_tokens, *arguments):
+    def sharing(workload, plan):
+        rows = random_rows(workload, plan)
+        for number, row in enumerate(rows):
+            row.tokens[:-own_tokens] = rows[number // 8 * 8].tokens[:-own_tokens]
+        return rows
+
+    with patch("benchmarks.simulate.random_rows", sharing):
+        return simulate(*arguments)
+
+
+@pytest.mark.parametrize("own_tokens", [10, 100])
+def test_examples_that_share_passages_stay_within_the_plan(on_card, own_tokens):
+    keys = ["data.max_length=256", "train.micro_batch=1", "train.compile=false"]
+    found = on_card(
+        with_shared_passages,
+        own_tokens,
+        "3080ti-164m-lora",
+        [*keys, "train.batch_tokens=2048"],
+        "3080ti",
+        1,
+        False,
+    )
+    assert found["peak_gib"] <= found["plan_gib"]

@@ -2,7 +2,9 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from functools import partial
+from statistics import median
 from unittest.mock import patch
 
 import pytest
@@ -10,7 +12,7 @@ import torch
 
 from gpt.data.batches import Batch
 from gpt.device import cuda_graphs
-from gpt.model import varlen
+from gpt.model import loss, varlen
 from gpt.storage.run_folder import checkpoint_folder, read_metrics
 from launch.cli import app
 from tests.cuda import running
@@ -19,12 +21,13 @@ from tests.simulated_card import environment
 
 BF16, FP16 = "train.precision=bfloat16", "train.precision=float16"
 TWO, OFFLOAD = "train.micro_batch=2", "zero.offload_optimizer=true"
+MULTIPLES_OF_8 = ["model.width=24", "model.ffn_width=40"]
 FELL_BACK = "running without it"
 CASES = [
     *(("pretrain", f"zero.stage={stage} {TWO}") for stage in range(4)),
     *(("pretrain", f"zero.stage={stage} {TWO} {BF16}") for stage in (1, 2, 3)),
     *(("pretrain", f"zero.stage={stage} {TWO} {FP16}") for stage in (1, 3)),
-    ("pretrain", f"train.compile=true train.micro_batch=3 {BF16}"),
+    ("even", f"train.compile=true train.micro_batch=3 {BF16}"),
     ("pretrain", f"zero.stage=2 {OFFLOAD} {TWO} {BF16}"),
     ("pretrain", f"zero.stage=3 {OFFLOAD} zero.offload_parameters=true {TWO}"),
     ("lora", ""),
@@ -50,6 +53,7 @@ def command(tmp_path_factory, corpus, sft_keys):
     folder, sft = tmp_path_factory.mktemp("cuda"), ["sft", "--config", SFT_RECIPE, *sft_keys]
     kinds = {
         "pretrain": ["pretrain", "--config", PRETRAIN_RECIPE, corpus],
+        "even": ["pretrain", "--config", PRETRAIN_RECIPE, corpus, *MULTIPLES_OF_8],
         "lora": sft,
         "dora": [*sft, "lora.variant=dora"],
         "full": [*sft, "method=full"],
@@ -64,7 +68,7 @@ def command(tmp_path_factory, corpus, sft_keys):
 
 @pytest.fixture(scope="module")
 def on_cpu(command):
-    runs = {kind: command(kind, "cpu") for kind in ("pretrain", "lora", "dora", "full")}
+    runs = {kind: command(kind, "cpu") for kind in ("pretrain", "even", "lora", "dora", "full")}
     for _, arguments in runs.values():
         app(arguments, standalone_mode=False)
     return {kind: run for kind, (run, _) in runs.items()}
@@ -116,7 +120,8 @@ def test_an_adapter_in_fp16_skips_steps_until_its_scale_fits(on_card, command, o
     assert FELL_BACK not in on_card(running.graft, arguments).errors
     norms = [row.get("grad_norm") for row in read_metrics(run)]
     assert norms[0] is None
-    assert norms[-1] == pytest.approx(read_metrics(on_cpu["lora"])[-1]["grad_norm"], rel=0.5)
+    usual = median(row["grad_norm"] for row in read_metrics(on_cpu["lora"]))
+    assert median(filter(None, norms)) == pytest.approx(usual, rel=0.3)  # and so it was unscaled
     assert curve(run)[-2] < curve(run)[0]
 
 
@@ -214,6 +219,21 @@ def graphs_that_do_nothing():
     return patch.object(torch.cuda.CUDAGraph, "replay", lambda _: None)
 
 
+def graphs_with_a_wrong_gradient():
+    def record(graph, inputs, outputs, whole=cuda_graphs._Graph):
+        return whole(graph, inputs, [outputs[0], outputs[1] * 1.2])
+
+    return patch.object(cuda_graphs, "_Graph", record)
+
+
+def loss_without_softmax():
+    def wrong(logits, targets):
+        chosen, grad = loss.cross_entropy(logits, targets)
+        return chosen, grad.clamp(max=0)
+
+    return patch("gpt.train.compiling.fusable_cross_entropy", wrong)
+
+
 def graphs_that_fail():
     return patch.object(torch.cuda, "graph", side_effect=RuntimeError("no\ncapture"))
 
@@ -221,11 +241,14 @@ def graphs_that_fail():
 @pytest.mark.parametrize(
     ("kind", "fault", "line"),
     [
-        ("pretrain", partial(wrong_compiler, "forward"), "the compiled block differs"),
-        ("pretrain", partial(wrong_compiler, "fusable_cross_entropy"), "the compiled loss differs"),
-        ("pretrain", partial(wrong_compiler, "descend"), "the compiled optimizer differs"),
+        ("even", partial(wrong_compiler, "forward"), "the compiled block differs"),
+        ("even", partial(wrong_compiler, "fusable_cross_entropy"), "the compiled loss differs"),
+        ("even", partial(wrong_compiler, "descend"), "the compiled optimizer differs"),
         ("lora", attention_that_sees_too_little, "variable-length attention differs"),
         ("lora", graphs_that_do_nothing, "the CUDA graph of a training pass differs"),
+        ("lora", graphs_with_a_wrong_gradient, "the CUDA graph of a training pass differs"),
+        ("even", loss_without_softmax, "the compiled loss differs"),
+        ("pretrain", nullcontext, "the compiled block needs sizes that are multiples of 8"),
         ("lora", graphs_that_fail, "training pass failed (RuntimeError: no capture)"),
     ],
 )

@@ -53,6 +53,10 @@ def test_the_advice_can_be_followed_on_a_card_of_any_size(recipe, card):
 def test_a_model_too_large_for_any_key_and_an_unknown_card_are_told_so(graft):
     assert "smaller model" in plan_recipe("zero3-offload", [], "2gb", 1).advice
     assert "such as 20gb" in graft("plan", "--config=h100-124m", "--card=voodoo")[2]
+    assert (
+        "no bfloat16"
+        in graft("plan", "--config=h100-124m", "--card=t4", "train.precision=bfloat16")[2]
+    )
     assert choose_card("a100-80gb") == CARDS["a100"]
     assert choose_card("4090-48gb") == Card(48, CARDS["4090"].peak_tflops)
 

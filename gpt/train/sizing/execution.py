@@ -18,6 +18,8 @@ class Execution:
     micro_tokens: int
     passes: int
     """Gradient accumulation: the micro-batches of each rank in a step."""
+    fullest_tokens: int
+    """In the fullest pass. Examples are never split, so theirs are not all alike."""
     flat: bool = False
     """DeepSpeed gets an adapter as a few flat tensors, and never sees the frozen model."""
     varlen: bool = False

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gpt.config import RunConfig
-from gpt.data.batches import Padding, most_uneven_rows
+from gpt.data.batches import Padding
 from gpt.generate.kv_cache import cache_bytes
 from gpt.model.attention import fused_attention, strip_count
 from gpt.model.loss import chunk_rows
@@ -145,16 +145,9 @@ class Footprint:
 
     @property
     def _tokens(self) -> int:
-        """In the fullest pass. Examples are never split, so theirs are not all alike."""
-        execution, length = self.execution, self.sequence_length
-        if not self.packed:
-            return execution.micro_tokens
-        parts = execution.passes * self.ranks
-        count, size = most_uneven_rows(self.config.train.batch_tokens, parts, length)
-        tokens = -(-count // parts) * size
-        return (
-            Padding(execution.micro_tokens, length).tokens(tokens) if execution.varlen else tokens
-        )
+        padding = Padding(self.execution.micro_tokens, self.sequence_length)
+        tokens = self.execution.fullest_tokens
+        return padding.tokens(tokens) if self.execution.varlen else tokens
 
     def _start_up(self) -> Parts:
         """DeepSpeed puts the whole model on each device before it shares anything out."""

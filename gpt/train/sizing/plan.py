@@ -9,6 +9,7 @@ from gpt.device.hardware import (
     CUDA_OVERHEAD,
     DTYPES,
     GIB,
+    NO_BFLOAT16,
     UNLISTED_TFLOPS,
     Card,
     choose_card,
@@ -17,6 +18,7 @@ from gpt.device.hardware import (
     pick_dtype,
     total_memory,
 )
+from gpt.errors import GraftError
 from gpt.train.sizing.execution import Execution
 from gpt.train.sizing.workload import Workload, as_keys, memory_savings
 
@@ -136,7 +138,8 @@ class Hardware:
     def fit(self, workload: Workload) -> Execution:
         precision, is_recent = workload.config.train.precision, False
         if self.card:
-            is_recent = self.card.has_bfloat16
+            if not (is_recent := self.card.has_bfloat16) and precision == "bfloat16":
+                raise GraftError(NO_BFLOAT16)
             dtype = DTYPES.get(precision, torch.bfloat16 if is_recent else torch.float16)
         else:
             dtype = pick_dtype(precision, torch.device("cpu"))

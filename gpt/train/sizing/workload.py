@@ -9,7 +9,7 @@ from functools import cache, partial
 import torch
 
 from gpt.config import RunConfig
-from gpt.data.batches import passes_needed
+from gpt.data.batches import most_uneven_rows, passes_needed
 from gpt.data.sampled_softmax import shortlist_size
 from gpt.device.hardware import GIB, free_memory, missing_for_compiling, pick_dtype, total_memory
 from gpt.errors import GraftError
@@ -121,7 +121,9 @@ class Workload:
 
         def execution(passes: int) -> Execution:
             micro_tokens = passes_of(passes * length) * length
-            return Execution(dtype, stage, micro_tokens, passes, is_flat, varlen)
+            count, size = most_uneven_rows(settings.batch_tokens, passes * ranks, length)
+            fullest = -(-count // (passes * ranks)) * size if self.packed else micro_tokens
+            return Execution(dtype, stage, micro_tokens, passes, fullest, is_flat, varlen)
 
         def fits(chosen: Execution) -> bool:
             needed = self.footprint(chosen, ranks, device_type).at_peak()
