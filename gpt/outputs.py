@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from itertools import count
 from pathlib import Path
 
@@ -15,6 +16,18 @@ CHECKSUMS_FILE = ".graft-checksums"
 
 Recogniser = Callable[[str], bool]
 """Tells an output by its form, where its folder has no checksum of it."""
+
+_INPUTS = ContextVar[tuple[str, ...]]("inputs", default=())
+
+
+@contextmanager
+def reading_from(*inputs: str) -> Iterator[None]:
+    """No output replaces these within the block, however far from here it is written."""
+    token = _INPUTS.set((*_INPUTS.get(), *inputs))
+    try:
+        yield
+    finally:
+        _INPUTS.reset(token)
 
 
 def _checksum_line(path: Path, content: bytes) -> str:
@@ -40,6 +53,7 @@ def _objection(path: Path, recognise: Recogniser, inputs: Iterable[str]) -> str 
         return None if nearest.is_dir() else f"{nearest} is not a folder"
     if path.is_dir():
         return f"{path} is a folder"
+    inputs = (*inputs, *_INPUTS.get())
     if any(os.path.exists(name) and path.resolve() == Path(name).resolve() for name in inputs):
         return f"{path} is an input of this command"
     if path.is_file() and not path.is_symlink():
@@ -71,6 +85,8 @@ def write_output(
     while objection := _objection(path, lambda old: old == text or recognise(old), inputs):
         if _checksum_lines(path)[-1:] == [_checksum_line(path, text.encode())]:
             return  # the user's version was made from this very text
+        if path.is_file() and path.read_bytes() == text.encode():
+            return
         path = path.with_suffix(f".new{path.suffix}")
         notify(f"{objection}, so it stays as it is; Graft's version is {path.name}")
     record_output(path, text.encode())  # first, so that a crash leaves no file unaccounted for

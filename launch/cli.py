@@ -118,9 +118,11 @@ def pretrain(config: Recipe, overrides: Overrides = None, local_rank: LocalRank 
     from launch.recipes import load_config
 
     settings = load_config(PretrainConfig, config, overrides or [])
+    from gpt.outputs import reading_from
     from gpt.train.pretrain import pretrain
 
-    pretrain(settings)
+    with reading_from(config):
+        pretrain(settings)
 
 
 @app.command()
@@ -136,11 +138,13 @@ def sft(
 
     settings = load_config(SftConfig, config, overrides or [])
     from adapters import sft
+    from gpt.outputs import reading_from
 
     if dry_run:
         print(sft.dry_run(settings))
     else:
-        sft.fine_tune(settings)
+        with reading_from(config):
+            sft.fine_tune(settings)
 
 
 @app.command("eval")

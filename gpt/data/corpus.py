@@ -1,6 +1,7 @@
 """From `data.path` to tokens, whether it names raw text, shards or another trainer's files."""
 
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from itertools import repeat
 from pathlib import Path
@@ -46,8 +47,11 @@ def open_corpus(config: CorpusConfig, required: Tokenizer | None = None) -> Corp
             )
         share = weight if config.weights else corpus.train_tokens
         splits += [replace(split, weight=split.weight * share) for split in corpus.splits]
-    content = [corpus.fingerprint for _, _, corpus in ready]
-    return Corpus(splits, tokenizer, digest([content, config.weights]))
+    return Corpus(splits, tokenizer, _fingerprint([corpus for _, _, corpus in ready], config))
+
+
+def _fingerprint(corpora: list[Corpus], config: CorpusConfig) -> str:
+    return digest([[corpus.fingerprint for corpus in corpora], config.weights])
 
 
 def _sort_sources(config: CorpusConfig) -> tuple[list[_Source], dict[str, float]]:
@@ -89,6 +93,18 @@ def _tokenize(raw: dict[str, float], config: CorpusConfig, tokenizer: Tokenizer 
             f"a run that it began goes on only with those tokens, data.path={first}"
         )
     return _Source(str(folder), sum(raw.values()), corpus)
+
+
+def cached_tokens(config: CorpusConfig, fingerprint: str) -> Path | None:
+    """The folder in the cache that, as `data.path`, gives the corpus with this fingerprint."""
+    if config.weights:  # they belong to the sources, and so do not go with a single folder
+        return None
+    for folder in sorted(filter(is_prepared, (cache_dir() / "tokens").glob("*"))):
+        with suppress(GraftError):  # unfinished or damaged
+            found = _capped(open_shards(folder), config)
+            if _fingerprint([found], config) == fingerprint:
+                return folder
+    return None
 
 
 def peek_at_corpus(config: CorpusConfig, required: Tokenizer | None) -> tuple[int, int | None]:

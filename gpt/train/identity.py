@@ -5,7 +5,8 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from gpt.config import RunConfig
+from gpt.config import PretrainConfig, RunConfig
+from gpt.data.corpus import cached_tokens
 from gpt.errors import GraftError
 from gpt.files import holds_files, read_versioned, write_versioned
 from gpt.run_folder import IDENTITY_FILE, RESULT, checkpoint_steps
@@ -39,13 +40,28 @@ def _starting_again(folder: Path, identity: dict[str, Any]) -> str:
     return f"choose another run.dir ({weights})"
 
 
+def _read_run(path: Path) -> dict[str, Any]:
+    saved = read_versioned(path, FORMAT_VERSION)
+    identity = saved.get("identity")
+    if not ("id" in saved and isinstance(identity, dict) and "schedule" in identity):
+        raise GraftError(f"{path} was not written by Graft: choose another run.dir")
+    return saved
+
+
+def _going_on(config: RunConfig, fingerprint: str) -> str:
+    """How to get back the data that the run began with."""
+    if isinstance(config, PretrainConfig) and (tokens := cached_tokens(config.data, fingerprint)):
+        return f"Go on with the tokens that it began with, by data.path={tokens}"
+    return "Restore the files and data keys, finish it with the release that started it"
+
+
 def claim_run(model_and_data: dict[str, Any], config: RunConfig) -> str:
     """The id of the run in `run.dir`, which is new unless the same run can go on there."""
     folder, path = config.run.dir, config.run.dir / IDENTITY_FILE
     identity = model_and_data | config.model_dump(mode="json", include=LEARNING_KEYS)
     if not path.exists() and holds_files(folder):
         raise GraftError(f"{folder} is not empty and is not a run: choose another run.dir")
-    saved = read_versioned(path, FORMAT_VERSION) if path.exists() else {}
+    saved = _read_run(path) if path.exists() else {}
     differences = _differences(saved.get("identity"), identity)
     elsewhere = _starting_again(folder, saved.get("identity", {}))
     if not checkpoint_steps(folder):
@@ -55,10 +71,10 @@ def claim_run(model_and_data: dict[str, Any], config: RunConfig) -> str:
             saved["id"] = uuid.uuid4().hex[:12]
     elif changed := [difference for difference in differences if DATA_KEY.match(difference)]:
         others = "".join(f"; {one}" for one in differences[:3] if one not in changed)
+        going_on = _going_on(config, saved["identity"]["data"]["fingerprint"])
         raise GraftError(
-            f"{folder} holds another run, on other data ({changed[0]}{others}): the files or keys "
-            "have changed, or this release of Graft reads them differently. Restore them, "
-            f"finish it with the release that started it, or {elsewhere}"
+            f"{folder} holds another run, on other data ({changed[0]}{others}): the data has "
+            f"changed, or this release of Graft reads it differently. {going_on}, or {elsewhere}"
         )
     elif differences:
         only_rates = all(RATE_KEY.match(difference) for difference in differences)
@@ -69,5 +85,5 @@ def claim_run(model_and_data: dict[str, Any], config: RunConfig) -> str:
                 f"Restore that, or {way_on}"
             )
     if differences:
-        write_versioned(path, FORMAT_VERSION, {"id": saved["id"], "identity": identity})
+        write_versioned(path, FORMAT_VERSION, saved | {"identity": identity})
     return str(saved["id"])

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -226,3 +227,34 @@ def test_a_lock_that_is_taken_away_still_admits_one_holder_at_a_time(tmp_path):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(hold, range(300)))
+
+
+@pytest.mark.parametrize("command", ["pretrain", "sft"])
+@pytest.mark.parametrize("keys", [{"lr": 0.1}, {"id": "mine", "identity": {"name": "Ana"}}])
+def test_a_run_json_of_the_users_is_no_run(graft, tmp_path, places, command, keys):
+    Path("out").mkdir()
+    Path("out/run.json").write_text(json.dumps({"format_version": 1, **keys}))
+    before = contents(tmp_path)
+    code, _, errors = graft(*COMMANDS[command].format(**places, out="out").split())
+    assert (code, contents(tmp_path)) == (1, before)
+    assert "run.json was not written by Graft" in errors
+
+
+@pytest.mark.parametrize("command", ["pretrain", "sft"])
+def test_a_runs_config_is_not_replaced_when_it_is_the_recipe(graft, places, command):
+    assert graft(*COMMANDS[command].format(**places, out="out").split())[0] == 0
+    recipe = Path("out/config.yaml").read_text()
+    assert graft(command, "--config", "out/config.yaml", "train.max_steps=3")[0] == 0
+    assert Path("out/config.yaml").read_text() == recipe
+    assert "max_steps: 3" in Path("out/config.new.yaml").read_text()
+
+
+@pytest.mark.parametrize("keys", [[], ["data.max_tokens=5000"]])
+def test_a_run_whose_data_has_changed_is_told_where_its_tokens_are(graft, places, keys):
+    command = [*COMMANDS["pretrain"].format(**places, out="out").split(), *keys]
+    assert graft(*command)[0] == 0
+    Path("text.txt").write_text("More. " + Path("text.txt").read_text())
+    errors = graft(*command)[2]
+    assert "the data has changed, or this release of Graft reads it differently" in errors
+    tokens = re.search(r"data\.path=[^,]+", errors)[0]
+    assert "holds step 3" in graft(*command, tokens, "train.max_steps=3")[1]
