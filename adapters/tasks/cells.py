@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from gpt.data.numbers import JSON_DECODER
+from gpt.data.numbers import JSON_DECODER, RepeatedKeyError
 from gpt.errors import GraftError
 
 TEXTS_IN_A_CELL = re.compile(r"""\s*\[\s*(['"]|\]\s*$)""")
@@ -25,7 +25,10 @@ def parsed(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     with suppress(ValueError, RecursionError):
-        return JSON_DECODER.decode(value)
+        try:
+            return JSON_DECODER.decode(value)
+        except RepeatedKeyError as error:
+            raise GraftError(str(error)) from None
     # NumPy prints no commas, and Python would join ['a' 'b'] into one string.
     source = _ITEM_END.sub(lambda end: end[1] + "," * bool(end[2]), value.strip())
     try:

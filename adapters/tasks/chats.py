@@ -44,12 +44,24 @@ def _is_turn(value: Any) -> bool:
     return isinstance(value, dict) and ("role" in value or "from" in value)
 
 
+def _speaker(turn: dict[str, Any]) -> str:
+    return str(turn.get("role") or turn.get("from")).strip().lower()
+
+
+def _is_spoken(turn: dict[str, Any]) -> bool:
+    return _speaker(turn) in ROLES and not turn.keys().isdisjoint(_TURN_KEYS - {"role", "from"})
+
+
 def as_turns(value: Any) -> list[Any]:
     """The turns of a field that holds one or several; none if it holds plain text."""
-    value = parsed_if(_CHAT_IN_A_CELL, value)
-    if isinstance(value, list):
-        return value if all(map(_is_turn, value)) else []
-    return [value] if _is_turn(value) else []
+    found = parsed_if(_CHAT_IN_A_CELL, value)
+    if isinstance(found, str):
+        return []
+    turns = found if isinstance(found, list) else [found]
+    if not all(map(_is_turn, turns)):
+        return []
+    # A text may be JSON about a job's role, or about whom a letter is from.
+    return turns if found is value or any(map(_is_spoken, turns)) else []
 
 
 def with_reasoning(reasoning: str, answer: str) -> str:
@@ -83,7 +95,7 @@ def _text_and_reasoning(content: Any) -> tuple[list[str], list[str]]:
 
 
 def _message(turn: dict[str, Any], ignored: list[str]) -> Message:
-    name = str(turn.get("role") or turn.get("from")).strip().lower()
+    name = _speaker(turn)
     if name not in ROLES:
         raise GraftError(f"a message is from {name!r}, not one of {', '.join(ROLES)}")
     role, calls = ROLES[name], turn.get("tool_calls") or turn.get("function_call")

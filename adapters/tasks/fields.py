@@ -82,16 +82,31 @@ class Fields:
         self.read.setdefault(column, name)
         return self._record[column]
 
+    def value_for_text(self, name: str) -> Any:
+        """Of an object only `text` is read, so its other keys are noted as ignored."""
+        value = self.value(name)
+        if not isinstance(value, str):
+            keys = dict.fromkeys(_keys_beside_text(value))
+            self.ignored += (f"{self.column(name)}.{key}" for key in keys)
+        return value
+
     def text(self, name: str) -> str:
         """A list is taken for sentences, and joined."""
-        return as_text(self.value(name), name)
+        return as_text(self.value_for_text(name), name)
 
     def texts(self, name: str) -> list[str]:
         """The value's strings that are not blank."""
-        return as_texts(self.value(name), name)
+        return as_texts(self.value_for_text(name), name)
 
     def optional_text(self, name: str) -> str:
-        return as_text(self.value(name), name) if self._present.get(name) else ""
+        return self.text(name) if self._present.get(name) else ""
+
+
+def _keys_beside_text(value: Any) -> list[str]:
+    if isinstance(value, dict):
+        return [key for key, item in value.items() if key != "text" and not is_empty(item)]
+    items = value if isinstance(value, list) else ()
+    return [key for item in items if not isinstance(item, str) for key in _keys_beside_text(item)]
 
 
 def present_columns(record: Collection[str], columns: Columns) -> dict[str, list[str]]:
@@ -122,6 +137,8 @@ def as_texts(value: Any, name: str) -> list[str]:
             if "text" not in value:
                 raise GraftError(f"the {name} is not text: {value!r:.60}")
             return as_texts(value["text"], name)
+        if isinstance(value, bool):
+            return [str(value).lower()]  # as JSON writes it
         if is_empty(value):
             return []
     text = trim(str(value).replace("\r\n", "\n").encode(errors="replace").decode())

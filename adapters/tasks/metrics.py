@@ -23,9 +23,13 @@ _WORD = regex.compile(rf"(?V1)[{_UNSPACED}&&{_LETTER}]\p{{M}}*|[{_LETTER}--{_UNS
 _CHUNK = regex.compile(rf"(?V1){_UNSPACED}\p{{M}}*|[\S--{_UNSPACED}]+")
 _DASH = regex.compile(r"[\p{Dash}]")
 _THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(,\d{2,3})*,\d{3}(?!\d)")
+_SPACE_IN_A_BOUND = regex.compile(r"(?<=[<>]=?) (?=-?\.?\d)")
 _PUNCTUATION = regex.compile(
     r"(?<=\d)[.,:/^-]-?(?=\d)(*SKIP)(*FAIL)"  # inside a number
     r"|(?<![\w.-])(-\p{Sc}?\.?|\.)(?=\d)(*SKIP)(*FAIL)"  # its sign, or its leading point
+    r"|(?<=\de)-(?=\d)(*SKIP)(*FAIL)"  # its exponent's sign
+    r"|[<>]=?(?=-?\.?\d)(*SKIP)(*FAIL)"  # a bound on it
+    r"|(?<=\p{L})[+#]++(?!\w)(*SKIP)(*FAIL)"  # part of a name, as in C++ and O+
     rf"|[\p{{P}}{re.escape(string.punctuation)}]"
 )
 
@@ -47,6 +51,7 @@ def _squad_words(text: str) -> list[str]:
 def _answer_words(text: str) -> list[str]:
     """Like SQuAD's, but in any script, with numbers kept whole, and never empty for an answer."""
     plain = _DASH.sub("-", _caseless(text))
+    plain = _SPACE_IN_A_BOUND.sub("", plain)
     plain = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), plain)
     # A sign may follow an unspaced word directly, so those are set apart first.
     plain = _PUNCTUATION.sub("", " ".join(_CHUNK.findall(plain))).replace("$", "")

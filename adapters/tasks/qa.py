@@ -62,7 +62,7 @@ class QuestionAnswering(Task):
                 yield {key: value for key, value in paragraph.items() if key != "qas"} | question
 
     def example(self, fields: Fields) -> Example:
-        passage = as_text(parsed_if(TEXTS_IN_A_CELL, fields.value("passage")), "passage")
+        passage = as_text(parsed_if(TEXTS_IN_A_CELL, fields.value_for_text("passage")), "passage")
         answer = fields.value("answer")
         if isinstance(answer, str) and answer not in passage:  # what the passage has is a quotation
             if _SQUAD_IN_A_CELL.match(answer):

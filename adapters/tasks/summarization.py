@@ -66,8 +66,9 @@ class Summarization(Task):
         return f"{trim(inputs['text'])}\n\nSummarize the text above."
 
     def example(self, fields: Fields) -> Example:
-        text = as_text(parsed_if(TEXTS_IN_A_CELL, fields.value("text")), "text")
-        summaries = as_texts(parsed_if(TEXTS_IN_A_CELL, fields.value("summary")), "summary")
+        text = as_text(parsed_if(TEXTS_IN_A_CELL, fields.value_for_text("text")), "text")
+        summary = parsed_if(TEXTS_IN_A_CELL, fields.value_for_text("summary"))
+        summaries = as_texts(summary, "summary")
         record = fields.record
         summaries += as_texts([record[c] for c in FURTHER_SUMMARIES if c in record], "summary")
         return Example(self.ask(text=text), summaries, passage=text)

@@ -22,7 +22,21 @@ def _parse_float(text: str) -> float:
     return value if repr(value) == text else Number(text)
 
 
-JSON_DECODER = json.JSONDecoder(parse_float=_parse_float)
+class RepeatedKeyError(ValueError):
+    pass
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """`json` by itself keeps the last of a key's values, and drops the others."""
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        for key, value in pairs:
+            if value is not fields[key] and value != fields[key]:
+                raise RepeatedKeyError(f"an object has two values for {key!r:.40}: keep one")
+    return fields
+
+
+JSON_DECODER = json.JSONDecoder(parse_float=_parse_float, object_pairs_hook=_object)
 
 
 def to_json(value: Any) -> str:

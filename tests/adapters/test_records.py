@@ -394,3 +394,47 @@ def test_a_lone_text_is_trained_on_whole_and_half_an_example_is_not(read, tmp_pa
     keys = [f"data.path={tmp_path}/a.jsonl", f"model.base={base}", "data.columns.text=text"]
     run = run_sft(tmp_path / "run", "task=instruction", "train.max_steps=1", *keys)
     assert (run / "result" / "adapter_model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"from": "Bob", "content": "Hello"}',
+        '{"role": "engineer", "name": "Al"}',
+        '[{"role": "user", "name": "Al"}]',
+    ],
+)
+def test_json_that_is_no_chat_is_text_like_any_other(read, text):
+    (example,), _ = read("instruction", [{"prompt": text, "output": text}])
+    assert (example.prompt, example.answers) == ([Message("user", text)], [text])
+
+
+@pytest.mark.parametrize(
+    ("task", "column", "others"),
+    [
+        ("instruction", "input", {"instruction": "Shorten it.", "output": "Fog."}),
+        ("summarization", "article", {"summary": "Fog."}),
+        ("qa", "context", {"question": "Why?", "answer": "fog"}),
+    ],
+)
+@pytest.mark.parametrize("wrap", [dict, lambda part: [part]])
+def test_what_an_object_holds_beside_its_text_is_named(read, task, column, others, wrap):
+    (example,), account = read(task, [{column: wrap({"title": "Late", "text": STORY}), **others}])
+    assert example.passage == STORY
+    assert account.endswith(f"ignored: {column}.title")
+
+
+def test_true_and_false_are_trained_as_json_writes_them(read):
+    examples, _ = read("instruction", [{"prompt": "Is it?", "output": v} for v in (True, False)])
+    assert [example.answers for example in examples] == [["true"], ["false"]]
+
+
+def test_a_key_with_two_values_is_refused(tmp_path):
+    path, task = tmp_path / "a.jsonl", load_task("instruction")
+    path.write_text('{"prompt": "A", "output": "B", "output": "B"}\n')
+    assert [example.answers for example in read_examples(task, [str(path)])] == [["B"]]
+    path.write_text(path.read_text() + '{"prompt": "A", "output": "B", "output": "C"}\n')
+    with pytest.raises(GraftError, match=r"line 2: .*two values for 'output'"):
+        list(read_examples(task, [str(path)]))
+    with pytest.raises(GraftError, match="two values for 'content'"):
+        parsed('[{"role": "user", "content": "A", "content": "B"}]')

@@ -106,3 +106,19 @@ def test_a_declined_answer_matches_no_real_one(task, declined, real):
 def test_the_squad_scores_keep_its_normal_form(answer, reference, exact, f1):
     scores = QA.score(answer, [reference])
     assert (scores["squad_exact_match"], scores["squad_f1"]) == (exact, f1)
+
+
+@pytest.mark.parametrize(
+    ("answer", "reference", "score"),
+    [
+        ("1e-5", "1e5", 0),
+        ("<5", ">5", 0),
+        ("<= 5", "5", 0),
+        ("< 5", "<5", 100),
+        ("C++", "C#", 0),
+        ("O+", "O-", 0),
+        ("C++.", "c++", 100),
+    ],
+)
+def test_a_symbol_that_changes_an_answers_meaning_counts(answer, reference, score):
+    assert QA.score(answer, [reference])["exact_match"] == score
