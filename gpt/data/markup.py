@@ -8,6 +8,7 @@ from gpt.data.sources import File
 from gpt.errors import GraftError
 
 MAX_HTML_CHARS = 2**26
+_POWER = re.compile(r"[-+\u2212]?\d")
 
 
 def markup_text(file: File) -> str:
@@ -42,6 +43,15 @@ def _html_text(page: str, keeps_spaces: bool) -> str:
     tree = etree.fromstring(page.encode(), etree.HTMLParser(encoding="utf-8", huge_tree=True))
     if tree is None:
         return ""
+    for raised in tree.iter("sup"):
+        previous = raised.getprevious()
+        if previous is None:
+            before = raised.getparent().text or ""
+        else:
+            before = previous.tail or previous.text or ""
+        # Written level, a power would join its base, and 10^2 become 102.
+        if before[-1:].isdigit() and _POWER.match("".join(raised.itertext())):
+            raised.text = f"^{raised.text or ''}"
     # A cell to a line: drawn side by side, the sentences of neighbouring cells would interleave.
     cell = HtmlElement(display=Display.block)
     table = {"table": cell, "tr": STRICT_CSS_PROFILE["p"], "td": cell, "th": cell}

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpt.data.documents import read_pieces
+from gpt.data.markup import markup_text
 from gpt.data.records import Record
 from gpt.data.sources import File, find_parts
 from gpt.data.text_column import TEXT_COLUMNS, TextColumn
@@ -166,3 +167,9 @@ def test_only_what_graft_wrote_marks_a_folder_as_its_own(tmp_path):
     notes = []
     assert names_in(tmp_path, tmp_path, notes.append) == ["app/manifest.json", "locked/a.txt"]
     assert "1 of Graft's own folders" in notes[0]
+
+
+def test_a_power_does_not_join_its_base(tmp_path):
+    path = tmp_path / "a.html"
+    path.write_text("<p>10<sup>2</sup>, <b>2</b><sup><i>-3</i></sup> and the 1<sup>st</sup></p>")
+    assert markup_text(File(path)) == "10^2, 2^-3 and the 1st"
