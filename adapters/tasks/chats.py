@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import Any
 
 from adapters.tasks.base import Example
-from adapters.tasks.cells import LIST_IN_A_CELL, parsed, parsed_if
 from adapters.tasks.fields import Fields, as_flag, as_texts, is_empty
 from adapters.template import Message, Role, UntrainedMessage
 from adapters.tools.calls import Call, Function, write_calls
+from gpt.data.cells import LIST_IN_A_CELL, parsed, parsed_if
 from gpt.errors import GraftError
 
 ROLES: dict[str, Role] = {

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from adapters.tasks.base import MARKS, Example, Input, Task
-from adapters.tasks.cells import LIST_IN_A_CELL, TEXTS_IN_A_CELL, parsed, parsed_if
 from adapters.tasks.fields import Fields, as_text, as_texts
 from adapters.tasks.metrics import answer_scores
 from adapters.tasks.questions import split_question
 from adapters.template import trim
+from gpt.data.cells import LIST_IN_A_CELL, TEXTS_IN_A_CELL, parsed, parsed_if
 from gpt.generate.sampling import Sampling
 
 UNANSWERABLE = "The passage does not say."

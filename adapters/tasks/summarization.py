@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from adapters.tasks.base import MARKS, Example, Input, Task
-from adapters.tasks.cells import TEXTS_IN_A_CELL, parsed_if
 from adapters.tasks.fields import Fields, as_text, as_texts
 from adapters.tasks.metrics import rouge_scores
 from adapters.tasks.summary_requests import without_request
 from adapters.template import trim
+from gpt.data.cells import TEXTS_IN_A_CELL, parsed_if
 from gpt.generate.sampling import Sampling
 
 CUE = (

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from adapters.tasks import Example, Fields, Message, Prompt, Query, Sampling, Task
 from adapters.tasks.base import MARKS
-from adapters.tasks.cells import parsed
 from adapters.tasks.chats import (
     CHAT_COLUMNS,
     last_exchange,
@@ -23,6 +22,7 @@ from adapters.template import UntrainedMessage
 from adapters.tools.builtin import Calculator
 from adapters.tools.calls import Call, Function, read_calls, write_calls
 from adapters.tools.grammar import call_grammar
+from gpt.data.cells import parsed
 
 CALCULATOR = Function("calculator", Calculator.description, Calculator.parameters)
 WORKED_STEP = re.compile(r"<<([^<>=]*)=([^<>]*)>>")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpt.data.batches import Row
-from gpt.data.numbers import JSON_DECODER
+from gpt.data.cells import parsed
 from gpt.data.records import Record, read_records
 from gpt.data.sources import RECORD_FORMATS, find_parts
 from gpt.errors import GraftError
@@ -47,7 +47,7 @@ def lambada(model: GPT, tokenizer: Tokenizer, source: str, limit: int | None) ->
     """Predicting each passage's last word. The perplexity is that of whole words."""
     rows = []
     for record in _records(source, ["text"], limit):
-        start, space, word = str(record.fields.get("text", "")).rpartition(" ")
+        start, space, word = str(record.fields.get("text", "")).rstrip().rpartition(" ")
         if not start:
             raise GraftError(f"{record.place}: expected a text of several words")
         rows.append(_ending_row(tokenizer, start, space + word, model.shape.context))
@@ -63,8 +63,7 @@ def _without_wikihow_marks(text: str) -> str:
 
 def _labels_and_texts(choices: Any) -> tuple[list[str], list[str]]:
     """Of a list, an object from label to text, or ARC's `label` and `text` as lists or in one."""
-    if isinstance(choices, str):
-        choices = JSON_DECODER.decode(choices)
+    choices = parsed(choices)
     if isinstance(choices, dict) and "text" in choices:
         labels, texts = choices.get("label", []), choices["text"]
     elif isinstance(choices, dict):
@@ -83,7 +82,9 @@ def _labels_and_texts(choices: Any) -> tuple[list[str], list[str]]:
 def _gold(gold: Any, labels: list[str]) -> int:
     """A label, or a position counted from 0."""
     if str(gold) not in labels:
-        return int(gold)
+        if not (position := float(str(gold))).is_integer():
+            raise ValueError(f"gold {gold} is no position")
+        return int(position)
     if not isinstance(gold, str) and labels.index(str(gold)) != gold:
         raise ValueError(f"gold {gold} could be a position or a label: write a label as text")
     return labels.index(str(gold))
@@ -104,8 +105,10 @@ def _question(record: Record) -> Question:
             question = Question(query, choices, int(fields["label"]))
         else:
             labels, choices = _labels_and_texts(fields["choices"])
-            question = Question(str(fields["query"]), choices, _gold(fields["gold"], labels))
-    except (KeyError, TypeError, ValueError) as error:
+            if not isinstance(query := fields["query"], str | int | float):
+                raise ValueError("the query is not text")
+            question = Question(str(query), choices, _gold(fields["gold"], labels))
+    except (GraftError, KeyError, TypeError, ValueError) as error:
         raise GraftError(f"{record.place}: expected query, choices and gold ({error!r})") from None
     if not 0 <= question.gold < len(question.choices):
         raise GraftError(f"{record.place}: gold must be from 0 to {len(question.choices) - 1}")

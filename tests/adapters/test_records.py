@@ -15,9 +15,9 @@ from adapters.dataset import load_dataset
 from adapters.examples import ExampleReader, read_examples
 from adapters.fitting import Fitter
 from adapters.tasks import Example, Message, Task, load_task
-from adapters.tasks.cells import parsed
 from adapters.tasks.qa import UNANSWERABLE
 from adapters.template import ChatTemplate
+from gpt.data.cells import parsed
 from gpt.errors import GraftError
 from tests.helpers import ASCII, SFT_RECIPE, run_sft, write_jsonl
 

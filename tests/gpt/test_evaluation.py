@@ -166,3 +166,28 @@ def test_logits_far_from_zero_are_not_rounded_for_sampling_or_validation(width):
 def test_of_tokens_that_tie_only_the_one_that_greedy_decoding_takes_is_a_hit():
     logits = torch.tensor([[1.0, 3.0, 3.0]] * 2)
     assert score_targets(torch.clone, 3, logits, torch.tensor([1, 2]))[1].tolist() == [True, False]
+
+
+def test_choices_as_pandas_writes_them_score_as_those_in_json(tmp_path):
+    model, table = random_model(), tmp_path / "a.csv"
+    for gold in (0, 1):
+        table.write_text(f"query,choices,gold\nA pet:,\"['cat', 'dog']\",{gold}.0\n")
+        record = {"query": "A pet:", "choices": ["cat", "dog"], "gold": gold}
+        paths = table, write_jsonl(tmp_path / "a.jsonl", [record])
+        found, wanted = (multiple_choice(model, ASCII, str(path), None) for path in paths)
+        assert found == wanted
+
+
+@pytest.mark.parametrize("wrong", [{"gold": 0.7}, {"query": None}])
+def test_a_question_is_not_made_of_what_is_none(tmp_path, wrong):
+    record = {"query": "A pet:", "choices": ["cat", "dog"], "gold": 0} | wrong
+    with pytest.raises(GraftError, match="line 1: expected query, choices and gold"):
+        multiple_choice(random_model(), ASCII, str(write_jsonl(tmp_path / "a.jsonl", [record])), 1)
+
+
+def test_space_after_a_passage_is_not_its_last_word(tmp_path):
+    def scores(end):
+        path = write_jsonl(tmp_path / "a.jsonl", [{"text": f"the cat sat{end}"}])
+        return lambada(random_model(), ASCII, str(path), None)
+
+    assert scores(" ") == scores("\n") == scores("")
