@@ -30,9 +30,10 @@ def pretrain(recipe: str | Path, keys: Keys = (), *, progress: bool = True) -> P
     from gpt.recipes import load_config
 
     config = load_config(PretrainConfig, str(recipe), keys)
+    from gpt.storage.outputs import reading_from
     from gpt.train.pretrain import pretrain
 
-    with running(progress):
+    with running(progress), reading_from(str(recipe)):
         pretrain(config)
     gc.collect()  # DeepSpeed's hooks would keep the model on the GPU
     return config.run.dir
@@ -54,8 +55,9 @@ def sft(
         keys = dict(as_overrides(keys)) | {"data.path": as_file(examples)}
     config = load_config(SftConfig, str(recipe), keys)
     from adapters.tuning.sft import fine_tune
+    from gpt.storage.outputs import reading_from
 
-    with running(progress):
+    with running(progress), reading_from(str(recipe)):
         fine_tune(config)
     gc.collect()
     return config.run.dir

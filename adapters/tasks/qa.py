@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 from adapters.tasks.base import MARKS, Example, Input, Task
 from adapters.tasks.fields import Fields, as_text, as_texts
 from adapters.tasks.metrics import answer_scores
-from adapters.tasks.parsing.cells import LIST_IN_A_CELL, TEXTS_IN_A_CELL, parsed, parsed_if
 from adapters.tasks.parsing.questions import split_question
 from gpt.chat.template import trim
+from gpt.data.formats.cells import LIST_IN_A_CELL, TEXTS_IN_A_CELL, parsed, parsed_if
 from gpt.generate.sampling import Sampling
 
 UNANSWERABLE = "The passage does not say."
@@ -62,7 +62,7 @@ class QuestionAnswering(Task):
                 yield {key: value for key, value in paragraph.items() if key != "qas"} | question
 
     def example(self, fields: Fields) -> Example:
-        passage = as_text(parsed_if(TEXTS_IN_A_CELL, fields.value("passage")), "passage")
+        passage = as_text(parsed_if(TEXTS_IN_A_CELL, fields.value_for_text("passage")), "passage")
         answer = fields.value("answer")
         if isinstance(answer, str) and answer not in passage:  # what the passage has is a quotation
             if _SQUAD_IN_A_CELL.match(answer):

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from adapters.tasks.base import MARKS, Example, Input, Task
 from adapters.tasks.fields import Fields, as_text, as_texts
 from adapters.tasks.metrics import rouge_scores
-from adapters.tasks.parsing.cells import TEXTS_IN_A_CELL, parsed_if
 from adapters.tasks.parsing.summary_requests import without_request
 from gpt.chat.template import trim
+from gpt.data.formats.cells import TEXTS_IN_A_CELL, parsed_if
 from gpt.generate.sampling import Sampling
 
 CUE = (
@@ -66,8 +66,9 @@ class Summarization(Task):
         return f"{trim(inputs['text'])}\n\nSummarize the text above."
 
     def example(self, fields: Fields) -> Example:
-        text = as_text(parsed_if(TEXTS_IN_A_CELL, fields.value("text")), "text")
-        summaries = as_texts(parsed_if(TEXTS_IN_A_CELL, fields.value("summary")), "summary")
+        text = as_text(parsed_if(TEXTS_IN_A_CELL, fields.value_for_text("text")), "text")
+        summary = parsed_if(TEXTS_IN_A_CELL, fields.value_for_text("summary"))
+        summaries = as_texts(summary, "summary")
         record = fields.record
         summaries += as_texts([record[c] for c in FURTHER_SUMMARIES if c in record], "summary")
         return Example(self.ask(text=text), summaries, passage=text)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from adapters.tasks import Example, Fields, Message, Prompt, Query, Sampling, Task
 from adapters.tasks.base import MARKS
 from adapters.tasks.metrics import rouge_scores
-from adapters.tasks.parsing.cells import parsed
 from adapters.tasks.parsing.chats import (
     CHAT_COLUMNS,
     last_exchange,
@@ -23,6 +22,7 @@ from adapters.tools.builtin import Calculator
 from adapters.tools.calls import Call, Function, read_calls, write_calls
 from adapters.tools.grammar import call_grammar
 from gpt.chat.template import UntrainedMessage
+from gpt.data.formats.cells import parsed
 
 CALCULATOR = Function("calculator", Calculator.description, Calculator.parameters)
 WORKED_STEP = re.compile(r"<<([^<>=]*)=([^<>]*)>>")
