@@ -432,9 +432,9 @@ def test_true_and_false_are_trained_as_json_writes_them(read):
 def test_a_key_with_two_values_is_refused(tmp_path):
     path, task = tmp_path / "a.jsonl", load_task("instruction")
     path.write_text('{"prompt": "A", "output": "B", "output": "B"}\n')
-    assert [example.answers for example in read_examples(task, [str(path)])] == [["B"]]
+    assert [example.answers for example in ExampleReader(task, [str(path)])] == [["B"]]
     path.write_text(path.read_text() + '{"prompt": "A", "output": "B", "output": "C"}\n')
     with pytest.raises(GraftError, match=r"line 2: .*two values for 'output'"):
-        list(read_examples(task, [str(path)]))
+        list(ExampleReader(task, [str(path)]))
     with pytest.raises(GraftError, match="two values for 'content'"):
         parsed('[{"role": "user", "content": "A", "content": "B"}]')
