@@ -67,7 +67,7 @@ def hub(monkeypatch, tmp_path):
                 "owner/lines": {"train.csv": table.to_pandas().to_csv(index=False).encode()},
             }.items()
         }
-        server.trouble, server.waited = lambda request: None, []
+        server.trouble, server.waited, server.history = lambda request: None, [], {}
         url = f"http://127.0.0.1:{server.server_port}"
         real = huggingface_hub.constants.ENDPOINT
         for module in (datasets.config, huggingface_hub.constants):  # each has several copies
