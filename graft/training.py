@@ -44,7 +44,7 @@ def sft(
 ) -> Path:
     """Fine-tune an adapter or a whole model, or resume that. Returns the run's folder.
 
-    `examples`, a list of dicts or a `datasets.Dataset`, take the place of `data.path`.
+    `examples` (dicts, a `datasets.Dataset` or a DataFrame) take the place of `data.path`.
     """
     from adapters.config import SftConfig
     from gpt.recipes import as_overrides, load_config

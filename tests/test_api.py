@@ -7,9 +7,11 @@ import sys
 
 import datasets
 import numpy as np
+import pandas as pd
 import pytest
 
 import graft as api
+from adapters.tuning.in_memory import as_file
 from gpt.storage.run_folder import checkpoint_steps
 from launch.toy_data import toy_records
 from tests.gpt.test_checkpoints import signal_during_step
@@ -56,6 +58,31 @@ def test_answers_and_scores_are_the_commands(graft, tmp_path, base, sft_keys):
     assert api.evaluate(base, "qa", toy_records("qa", 100), limit=5) == json.loads(printed)
 
 
+def test_a_data_frame_and_its_missing_values_are_examples():
+    frame = pd.DataFrame({"answer": pd.array([1, None]), "day": pd.to_datetime([None, None])})
+    expected = as_file([{"answer": 1, "day": None}, {"answer": None, "day": None}])
+    assert as_file(frame) == expected
+    assert as_file([{"answer": 1, "day": pd.NaT}, {"answer": pd.NA, "day": np.nan}]) == expected
+
+
+def test_open_streams_do_not_disturb_each_other(base):
+    model, settings = api.load(base, dtype="float32"), {"max_new_tokens": 9, "temperature": 0}
+    expected = model.generate(["x", "y"], **settings)
+    given_up, paused, other = (model.stream(text, **settings) for text in "zxy")
+    _, first, second = next(given_up), next(paused), next(other)
+    given_up.close()
+    assert second + "".join(other) == expected[1]
+    assert model.generate("x", **settings) == expected[0]
+    assert first + "".join(paused) == expected[0]
+
+
+def test_settings_and_messages_may_be_written_as_in_other_libraries(base):
+    model, settings = api.load(base), {"max_new_tokens": np.int64(9), "seed": np.int64(1)}
+    whole = model.generate("x", **settings)
+    assert model.generate("x", stop=f"{whole[1]} never comes", **settings) == whole
+    assert model.chat(({"role": "user", "content": "x"},), **settings) == whole
+
+
 def test_ctrl_c_saves_and_the_same_call_resumes(tmp_path, monkeypatch, corpus):
     keys = {"run.dir": tmp_path, "data.path": corpus.partition("=")[2]}
     signal_during_step(monkeypatch, 4, signal.SIGINT)
@@ -74,6 +101,8 @@ def test_mistakes_are_exceptions_that_name_their_cause(tmp_path, base):
         (lambda: api.load(base, tmp_path), "holds no"),
         (lambda: model.generate("a", "qa"), "there is no model 'qa'"),
         (lambda: model.generate("a", max_tokens=3), "max_tokens is not one of"),
+        (lambda: model.generate("a", max_new_tokens=2.5), "max_new_tokens: .* integer"),
+        (lambda: api.evaluate(base, "qa", [], limit=0), "limit must be at least 1"),
         (lambda: model.chat([{"role": "system", "content": "a"}]), "no message from the user"),
     ):
         with pytest.raises(api.GraftError, match=cause):

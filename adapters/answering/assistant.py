@@ -1,9 +1,11 @@
 """One base model in memory, with its engine and its adapters."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
 
 from adapters.answering.routing import Profile, read_profile
 from adapters.lora.multi_lora import LoadedAdapter, MultiLora
@@ -20,6 +22,7 @@ from gpt.model.transformer import GPT
 from gpt.tokenizer import Tokenizer
 
 BASE = "base"
+_SAMPLING = TypeAdapter(Sampling)
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,14 @@ class ServedModel:
         """The task's defaults, changed by the settings that are not None."""
         if unknown := settings.keys() - (known := vars(self.sampling)).keys():
             raise GraftError(f"{min(unknown)} is not one of {', '.join(known)}")
-        return replace(self.sampling, **{k: v for k, v in settings.items() if v is not None})
+        given = {name: value for name, value in settings.items() if value is not None}
+        if isinstance(given.get("stop"), str):
+            given["stop"] = [given["stop"]]
+        try:
+            return _SAMPLING.validate_python(known | given)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise GraftError(f"{problem['loc'][0]}: {problem['msg']}") from None
 
     def parse(self, text: str) -> dict[str, str]:
         return self.task.parse(text) if self.task else {"text": text}

@@ -123,4 +123,6 @@ def run_exchanges(
             with suppress(StopIteration, *skipping):
                 exchange.generation = engine.submit(next(rounds))
                 going.append((exchange, rounds))
-        yield from engine.steps()
+        yield from engine.steps([e.generation for e, _ in going if e.generation])
+        if going:
+            yield  # another caller's steps may have finished them

@@ -20,7 +20,7 @@ def start_exchange(
     prompt: str | Sequence[Mapping[str, Any]],
     sampling: Mapping[str, Any],
 ) -> Exchange:
-    messages = [Message("user", prompt)] if isinstance(prompt, str) else read_messages(prompt)
+    messages = [Message("user", prompt)] if isinstance(prompt, str) else read_messages([*prompt])
     query, search = Query.of(messages, lambda text: {"text": text}), search_of(catalog.index)
     served = catalog.models[catalog.pick(name, query.inputs["text"], search is not None).name]
     query = replace(query, inputs=served.parse(query.inputs["text"]), search=search)

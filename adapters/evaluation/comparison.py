@@ -49,6 +49,8 @@ class Evaluation:
             raise GraftError(f"there is no task called {self.task}; choose from {', '.join(names)}")
         if self.tools not in TOOL_CHOICES:
             raise GraftError(f"--tools is one of {', '.join(TOOL_CHOICES)}")
+        if self.limit is not None and self.limit < 1:
+            raise GraftError("limit must be at least 1")
         if self.window and self.task != "perplexity":
             raise GraftError("--window is for --task perplexity")
 

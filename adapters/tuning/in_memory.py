@@ -17,17 +17,19 @@ def _plain(value: Any) -> Any:
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
-    return None if value != value else value
+    return value if (value == value) is True else None  # pandas' NA has no truth value
 
 
 def as_file(examples: Iterable[Mapping[str, Any]]) -> Path:
     """In the cache, and named by its content, so that the same examples resume a run."""
+    if hasattr(examples, "iterrows") and hasattr(examples, "to_dict"):  # a pandas DataFrame
+        examples = examples.to_dict("records")
     lines = []
     for number, example in enumerate(examples, 1):
         if not isinstance(example, Mapping):
             raise GraftError(
                 f"example {number} is a {type(example).__name__}, not a dict: give a list of "
-                "dicts, one split of a data set, or a table's to_dict('records')"
+                "dicts, one split of a data set, or a DataFrame"
             )
         lines.append(to_json(_plain(example)) + "\n")
     text = "".join(lines)

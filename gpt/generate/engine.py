@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -73,21 +73,23 @@ class Engine:
 
     def complete(self, requests: Iterable[Request]) -> list[Generation]:
         generations = [self.submit(request) for request in requests]
-        deque(self.steps(), maxlen=0)
+        deque(self.steps([*self.running, *self.waiting]), maxlen=0)
         return generations
 
-    def steps(self) -> Iterator[None]:
-        """Until all is answered. If the caller gives up, so do the requests."""
+    def steps(self, generations: Sequence[Generation]) -> Iterator[None]:
+        """Until these are finished. If the caller gives up, they are cancelled, and no others."""
         try:
-            with progress_bar(len(self.waiting), "answers") as bar:
-                while self.busy:
+            with progress_bar(len(generations), "answers") as bar:
+                while left := sum(not generation.finish_reason for generation in generations):
+                    bar.update(len(generations) - left - bar.n)
                     self.step()
                     yield
-                    bar.update(bar.total - len(self.waiting) - len(self.running) - bar.n)
-        finally:
-            self.running += self.waiting
-            self.waiting.clear()
+        except (Exception, KeyboardInterrupt):  # the step may be half done
             self.abandon_running()
+            raise
+        finally:
+            for generation in generations:
+                generation.cancelled = not generation.finish_reason
 
     @torch.no_grad()
     def step(self) -> None:

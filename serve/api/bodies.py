@@ -13,16 +13,6 @@ from gpt.generate.sampling import Sampling
 from gpt.storage.files import digest
 
 MAX_MESSAGES, MAX_TOOLS = 4096, 128
-SETTINGS = {
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-    "seed",
-}
 
 
 class StreamOptions(BaseModel):
@@ -60,9 +50,8 @@ class Body(BaseModel):
 
     def sampling(self, served: ServedModel) -> Sampling:
         most = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        stop = [self.stop] if isinstance(self.stop, str) and self.stop else self.stop or None
-        settings = self.model_dump(include=SETTINGS)
-        return served.sampling_with(max_new_tokens=most, stop=stop, **settings)
+        settings = self.model_dump(include=set(vars(served.sampling)) - {"stop"})
+        return served.sampling_with(max_new_tokens=most, stop=self.stop or None, **settings)
 
 
 class CompletionBody(Body):
