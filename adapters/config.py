@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from gpt.config import Fraction, RunConfig, Sources, TrainConfig
+from gpt.config import Fraction, PretrainConfig, RunConfig, Sources, TrainConfig
 from gpt.model.shape import Shape
 from gpt.section import Section
 
@@ -68,7 +68,7 @@ class SftConfig(RunConfig):
     @model_validator(mode="before")
     @classmethod
     def _fine_tuning_defaults(cls, keys: Any) -> Any:
-        """AdamW, and closer looks at a shorter run."""
+        """AdamW, and more frequent evaluations and checkpoints for a shorter run."""
         defaults: dict[str, dict[str, Any]] = {
             "model": {},
             "train": {"eval_every": 100, "checkpoint_every": 100},
@@ -86,8 +86,7 @@ class SftConfig(RunConfig):
         if self.method == "full" or "batch_tokens" in self.train.model_fields_set:
             return self  # a step over every weight costs too much to take more of them
         fitting = (size for size in BATCH_TOKENS if size * FEWEST_STEPS <= tokens)
-        batch = {"batch_tokens": max(fitting, default=BATCH_TOKENS[0])}
-        return self.model_copy(update={"train": self.train.model_copy(update=batch)})
+        return self.with_keys({"train.batch_tokens": max(fitting, default=BATCH_TOKENS[0])})
 
     def with_rate_for(self, base: Shape) -> Self:
         """This config with `optimizer.lr` filled in, if it is not set."""
@@ -96,5 +95,8 @@ class SftConfig(RunConfig):
             rate *= 10
         if base.unit_embedding:  # a residual stream that starts large needs larger updates
             rate *= 5
-        optimizer = self.optimizer.model_copy(update={"lr": self.optimizer.lr or round(rate, 8)})
-        return self.model_copy(update={"optimizer": optimizer})
+        return self.with_keys({"optimizer.lr": self.optimizer.lr or round(rate, 8)})
+
+
+TRAINING_CONFIGS: dict[str, type[RunConfig]] = {"pretrain": PretrainConfig, "sft": SftConfig}
+"""For each command that trains."""

@@ -75,7 +75,7 @@ def run_graft(workload: Workload, rows: list[Row], folder: str) -> Counter[str]:
         steps=count,
         sequence_length=length,
         from_scratch=workload.from_scratch,
-        fixed_shapes=not workload.packed,
+        packed=workload.packed,
         identity={},
         describe=lambda *_: None,
         sample_prompts=[prompt] * 2

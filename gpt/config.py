@@ -190,6 +190,15 @@ class RunConfig(Section):
     zero: ZeroConfig = Field(default_factory=ZeroConfig)
     wandb: WandbConfig = Field(default_factory=WandbConfig)
 
+    def with_keys(self, changes: dict[str, object]) -> Self:
+        """A copy with other values for `section.field` keys. They are not checked."""
+        config = self
+        for key, value in changes.items():
+            name, field = key.split(".")
+            section = getattr(config, name).model_copy(update={field: value})
+            config = config.model_copy(update={name: section})
+        return config
+
 
 class PretrainConfig(RunConfig):
     model: ModelConfig = Field(default_factory=ModelConfig)

@@ -123,7 +123,7 @@ def plan(
     from launch.planning import plan_recipe
 
     result = plan_recipe(config, overrides or [], card, gpus, command)
-    print(json.dumps(result.as_dict()) if as_json else result.report())
+    print(json.dumps(vars(result)) if as_json else result.report())
 
 
 @app.command()
@@ -228,7 +228,7 @@ def make_index(
     """Index documents for grounded answers. Run it again to pick up changes."""
     from adapters.retrieval.store import build_index
 
-    index = build_index(sources, out, embedding_model if hybrid else None, print, column)
+    index = build_index(sources, out, embedding_model if hybrid else None, column)
     print(f"{out}: {len(index.table):,} passages")
 
 

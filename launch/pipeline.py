@@ -19,10 +19,9 @@ from pydantic import PositiveInt
 from typer import Typer
 from typer.main import get_command
 
-from adapters.config import SftConfig
+from adapters.config import TRAINING_CONFIGS, SftConfig
 from adapters.evaluation.comparison import Evaluation
 from adapters.tasks import load_task
-from gpt.config import PretrainConfig
 from gpt.data.sources.folders import files_matching
 from gpt.errors import GraftError
 from gpt.recipes import check, load_config, read_recipe
@@ -33,10 +32,6 @@ from launch.report import write_report
 
 FORMAT_VERSION = 1
 STATE_FILE, REPORT_FILE = "pipeline.json", "report.md"
-TRAINING: dict[str, type[PretrainConfig | SftConfig]] = {
-    "pretrain": PretrainConfig,
-    "sft": SftConfig,
-}
 REPORT_FORM = re.compile(
     r"# Report\n\n\| stage \| time \|\n"
     r"((\|.*\||## [\w.-]+|[\d,]+ steps, .*|!\[The loss curve\]\(.*\)|    .*: .*|)\n)*"
@@ -92,7 +87,7 @@ def _read_stage(app: Typer, name: str, line: str, values: dict[str, str]) -> Sta
     if rest and rest[0] in getattr(command, "commands", ()):
         command = command.commands[rest.pop(0)]
     given = command.make_context(words[0], rest).params
-    if kind := TRAINING.get(words[0]):
+    if kind := TRAINING_CONFIGS.get(words[0]):
         config = load_config(kind, given["config"], given["overrides"] or [])
         if isinstance(config, SftConfig):
             load_task(config.task)
@@ -158,7 +153,7 @@ class Pipeline:
                 continue
             for later in stages[number:]:
                 self.state[later.name]["finished"] = None
-            self._clear_the_way(stage, record)
+            self._move_earlier_output_aside(stage, record)
             self._save()
             print(f"\n== {stage.name}: graft {shlex.join(stage.words)}", flush=True)
             started = time.monotonic()
@@ -174,7 +169,7 @@ class Pipeline:
     def _save(self) -> None:
         write_versioned(self.folder / STATE_FILE, FORMAT_VERSION, {"stages": self.state})
 
-    def _clear_the_way(self, stage: Stage, record: dict[str, Any]) -> None:
+    def _move_earlier_output_aside(self, stage: Stage, record: dict[str, Any]) -> None:
         """Exports overwrite nothing, so what this stage wrote before is moved aside."""
         if stage.command not in ("export", "adapters") or not (out := stage.output):
             return
@@ -184,9 +179,7 @@ class Pipeline:
 
     def _check_report(self) -> None:
         check_output(
-            self.folder / REPORT_FILE,
-            lambda text: bool(REPORT_FORM.fullmatch(text)),
-            "move it away, or choose another dir",
+            self.folder / REPORT_FILE, REPORT_FORM.fullmatch, "move it away, or choose another dir"
         )
 
     def report(self) -> Path:
@@ -198,19 +191,17 @@ class Pipeline:
         return path
 
     def _execute(self, stage: Stage) -> None:
-        ranks = self.ranks if stage.command in TRAINING else 1
+        ranks = self.ranks if stage.command in TRAINING_CONFIGS else 1
         if ranks == 1 and not torch.cuda.is_available():
-            if self.app(
-                stage.words, standalone_mode=False
-            ):  # typer turns Ctrl-C into a return value
+            if self.app(stage.words, standalone_mode=False):  # typer returns a code for Ctrl-C
                 raise KeyboardInterrupt
             return
         # A process for each stage gives all of a GPU's memory back.
         torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
         torchrun.append("--local-addr=127.0.0.1")
         command = [sys.executable, *torchrun * (ranks > 1), "-m", "launch", *stage.words]
-        tie = _die_with_parent if sys.platform == "linux" else None
-        with subprocess.Popen(command, preexec_fn=tie) as process:
+        in_child = _die_with_parent if sys.platform == "linux" else None
+        with subprocess.Popen(command, preexec_fn=in_child) as process:
             try:
                 process.wait()
             except KeyboardInterrupt:  # it has had the signal too, and is saving a checkpoint

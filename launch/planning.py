@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from adapters.config import SftConfig
+from adapters.config import TRAINING_CONFIGS, SftConfig
 from adapters.lora.layers import add_lora
 from gpt.config import PretrainConfig
 from gpt.data.corpus import peek_at_corpus
@@ -19,10 +19,6 @@ from gpt.train.pretrain import count_steps, run_shape
 from gpt.train.sizing.plan import Hardware, Plan, make_plan
 from gpt.train.sizing.workload import Workload
 
-COMMANDS: dict[str, type[PretrainConfig | SftConfig]] = {
-    "pretrain": PretrainConfig,
-    "sft": SftConfig,
-}
 Sized = tuple[Workload, int | None]
 """A run, and its steps if they are known."""
 
@@ -35,12 +31,12 @@ def plan_recipe(
 
 def size_recipe(recipe: str, overrides: Sequence[str], command: str | None = None) -> Sized:
     keys = read_recipe(recipe, overrides)
-    if (command := command or _command_of(keys)) not in COMMANDS:
-        raise GraftError(f"--for is one of {', '.join(COMMANDS)}")
+    if (command := command or _command_of(keys)) not in TRAINING_CONFIGS:
+        raise GraftError(f"--for is one of {', '.join(TRAINING_CONFIGS)}")
     for section, key in ("run", "dir"), ("data", "path"):  # a plan can do without these
         if isinstance(given := keys.get(section, {}), dict):
             keys[section] = {key: "not given"} | given
-    config = check(COMMANDS[command], keys)
+    config: Any = check(TRAINING_CONFIGS[command], keys)
     return _fine_tuning(config) if isinstance(config, SftConfig) else _pretraining(config)
 
 
@@ -53,7 +49,7 @@ def _names(keys: dict[str, Any]) -> Iterator[str]:
 def _command_of(keys: dict[str, Any]) -> str:
     """By the keys that only one command takes or, failing those, by what it starts from."""
     given = set(_names(keys))
-    pretraining, tuning = (set(known_keys(kind)) for kind in COMMANDS.values())
+    pretraining, tuning = (set(known_keys(kind)) for kind in TRAINING_CONFIGS.values())
     if given & (tuning - pretraining):
         return "sft"
     if given & (pretraining - tuning) or "model.base" not in given:

@@ -7,6 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 from urllib.parse import quote
 
+from adapters.config import TRAINING_CONFIGS
 from adapters.evaluation.results import SHOWN_ANSWERS, cell, metric_names
 from gpt.storage.files import write_text
 from gpt.storage.run_folder import PLOT_FILE, read_metrics
@@ -49,7 +50,7 @@ def write_report(
         _table(["stage", "time"], [[name, str(timedelta(seconds=round(s)))] for name, s in times]),
     ]
     for name, command, output in stages:
-        if output and command in ("pretrain", "sft"):
+        if output and command in TRAINING_CONFIGS:
             parts += [f"## {name}", *_training(output, path.parent)]
         elif output and command == "eval":
             parts += [f"## {name}", *_scores(output)]

@@ -5,7 +5,7 @@ import inspect
 import json
 import random
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -95,11 +95,7 @@ def qa(draw: random.Random) -> Record:
     }
 
 
-TASKS: dict[str, Callable[[random.Random], Record]] = {
-    "instruction": instruction,
-    "summarization": summarization,
-    "qa": qa,
-}
+TASKS = {task.__name__: task for task in (instruction, summarization, qa)}
 
 
 def toy_records(task: str, count: int) -> list[Record]:

@@ -17,7 +17,6 @@ from gpt.data.formats.documents import READER_VERSION
 from gpt.data.formats.records import MissingColumnError
 from gpt.data.sources.parts import File, Part, check_outside, find_parts
 from gpt.errors import GraftError
-from gpt.notes import Notify
 from gpt.storage.files import (
     LOCK_FILE,
     DamagedFileError,
@@ -39,10 +38,10 @@ MAX_CHARS = 2 * 10**9
 """An index is built in memory, which takes about ten times its text."""
 
 
-def _distinct_parts(sources: Sequence[str], notify: Notify) -> list[Part]:
+def _distinct_parts(sources: Sequence[str]) -> list[Part]:
     """Sources may overlap."""
     found: dict[Path | str, Part] = {}
-    for part in (part for source in sources for part in find_parts(source, FORMATS, notify)):
+    for part in (part for source in sources for part in find_parts(source, FORMATS, print)):
         found.setdefault(part.path.resolve() if isinstance(part, File) else str(part), part)
     return list(found.values())
 
@@ -57,8 +56,8 @@ def _source_names(parts: Sequence[Part]) -> list[str]:
     return ["/".join(min(own, key=counts.__getitem__)) for own in ends]
 
 
-def _passages(parts: Sequence[Part], column: str | None, notify: Notify) -> Iterator[Passage]:
-    total, text_column = 0, passage_column(column, notify)
+def _passages(parts: Sequence[Part], column: str | None) -> Iterator[Passage]:
+    total, text_column = 0, passage_column(column, print)
     for part, name in zip(parts, _source_names(parts), strict=True):
         before = total
         try:
@@ -69,10 +68,10 @@ def _passages(parts: Sequence[Part], column: str | None, notify: Notify) -> Iter
         except MissingColumnError as error:  # a folder of documents may hold other tables too
             if total > before or len(parts) == 1:
                 raise
-            notify(f"left out {error}")
+            print(f"left out {error}")
         else:
             if total == before:
-                notify(f"{part} has no text")
+                print(f"{part} has no text")
 
 
 def _vectors(texts: list[str], model: str, earlier: Index | None) -> Vectors:
@@ -86,16 +85,12 @@ def _vectors(texts: list[str], model: str, earlier: Index | None) -> Vectors:
 
 
 def build_index(
-    sources: Sequence[str],
-    out: Path,
-    embedding_model: str | None,
-    notify: Notify,
-    column: str | None = None,
+    sources: Sequence[str], out: Path, embedding_model: str | None, column: str | None = None
 ) -> Index:
     """Make `out` the index of `sources` as they are now."""
     out, description = out.resolve(), out / DESCRIPTION_FILE
     _check_is_index(out)
-    parts = _distinct_parts(sources, notify)
+    parts = _distinct_parts(sources)
     files = [part for part in parts if isinstance(part, File)]
     check_outside(files, out)
     signatures = [file.signature() for file in files]
@@ -106,10 +101,10 @@ def build_index(
             if description.exists():
                 earlier = open_index(out)
         except DamagedFileError as error:
-            notify(f"starting afresh: {error}")
+            print(f"starting afresh: {error}")
         if earlier and read_versioned(description, FORMAT_VERSION).get("state") == state:
             return earlier
-        index = Index.of(list(dict.fromkeys(_passages(parts, column, notify))))
+        index = Index.of(list(dict.fromkeys(_passages(parts, column))))
         if embedding_model:
             vectors = _vectors(index.table["text"].to_pylist(), embedding_model, earlier)
             index = replace(index, embedding_model=embedding_model, vectors=vectors)

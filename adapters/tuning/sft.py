@@ -48,8 +48,7 @@ def open_tuning(config: SftConfig) -> Tuning:
 
 
 def _prompt_of(row: Row) -> list[int]:
-    prompt: list[int] = row.tokens[: row.scored.argmax() + 1].tolist()
-    return prompt
+    return row.tokens[: row.scored.argmax() + 1].tolist()
 
 
 def fine_tuning_job(tuning: Tuning) -> Job:
@@ -82,7 +81,7 @@ def fine_tuning_job(tuning: Tuning) -> Job:
         steps=settings.max_steps or feed.steps_in(settings.epochs),
         sequence_length=max(row.length for row in dataset.train + dataset.validation),
         from_scratch=False,
-        fixed_shapes=False,
+        packed=True,
         identity={
             "task": config.task,
             "method": config.method,
@@ -110,9 +109,8 @@ def dry_run(recipe: str, overrides: Overrides) -> str:
     settings, lengths = config.train, [row.length for row in dataset.train]
     feed = ExampleFeed(dataset, settings.batch_tokens, None, config.run.seed)
     row = dataset.train[0]
-    runs = groupby(
-        zip(row.tokens.tolist(), [False, *row.scored], strict=True), lambda pair: pair[1]
-    )
+    marked = zip(row.tokens.tolist(), [False, *row.scored], strict=True)
+    runs = groupby(marked, lambda pair: pair[1])
     shown = ((trained, base.tokenizer.decode([token for token, _ in run])) for trained, run in runs)
     return "\n".join(
         [

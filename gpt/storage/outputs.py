@@ -14,7 +14,7 @@ from gpt.storage.files import atomic, provisional_folder, write_text
 CHECKSUMS_FILE = ".graft-checksums"
 """A line for each version of an output that was written in this folder, as `sha256sum` has it."""
 
-Recogniser = Callable[[str], bool]
+Recogniser = Callable[[str], object]
 """Tells an output by its form, where its folder has no checksum of it."""
 
 _INPUTS = ContextVar[tuple[str, ...]]("inputs", default=())
@@ -59,9 +59,8 @@ def _objection(path: Path, recognise: Recogniser, inputs: Iterable[str]) -> str 
     if path.is_file() and not path.is_symlink():
         content, written = path.read_bytes(), _checksum_lines(path)
         with suppress(ValueError):  # not text, or not in the output's format
-            if _checksum_line(path, content) in written or (
-                not written and recognise(content.decode())
-            ):
+            is_recorded = _checksum_line(path, content) in written
+            if is_recorded or (not written and recognise(content.decode())):
                 return None
     return f"{path} was not written by this command, or has been changed since"
 

@@ -23,8 +23,8 @@ class Job:
     sequence_length: int
     """The longest row, and the unit of `train.micro_batch`."""
     from_scratch: bool
-    fixed_shapes: bool
-    """Whether all batches have one shape, which is what makes compiling pay."""
+    packed: bool
+    """Whether rows are examples of many lengths, as against windows of one."""
     identity: dict[str, Any]
     """The model and the data, as far as a resumed run must share them."""
     describe: Callable[[Path, Progress], None]

@@ -90,7 +90,7 @@ def pretraining_job(config: PretrainConfig) -> Job:
         steps=steps,
         sequence_length=context,
         from_scratch=base is None,
-        fixed_shapes=True,
+        packed=False,
         identity={
             "model": shape.model_dump() | {"context": context, "base": base and base.fingerprint},
             "data": {"fingerprint": corpus.fingerprint, "tokenizer": tokenizer.fingerprint},

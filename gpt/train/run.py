@@ -32,9 +32,7 @@ def train(build_job: Callable[[], Job], config: RunConfig) -> Progress:
     with Watchdog(world) as watchdog, ExitStack() as cleanup, watchdog.reporting():
         with world.together():
             job = build_job()
-        workload = Workload(
-            job.model, job.sequence_length, job.from_scratch, config, packed=not job.fixed_shapes
-        )
+        workload = Workload(job.model, job.sequence_length, job.from_scratch, config, job.packed)
         execution = workload.fit_device(world)
         with explaining_out_of_memory(workload, execution, world.device.type):
             return _run(job, workload, execution, world, cleanup)
@@ -44,7 +42,7 @@ def _run(
     job: Job, workload: Workload, execution: Execution, world: World, cleanup: ExitStack
 ) -> Progress:
     config, folder = workload.config, workload.config.run.dir
-    checkpoints = Checkpoints(folder, config.train.keep_checkpoints, say)
+    checkpoints = Checkpoints(folder, config.train.keep_checkpoints)
     world.on_leader(lambda: cleanup.enter_context(locked(folder)))
     run_id, progress = world.on_leader(lambda: _open_folder(job, config, checkpoints))
     if world.largest(not (folder / IDENTITY_FILE).exists()):
@@ -53,11 +51,12 @@ def _run(
     if not progress.is_finished(job.steps, config.train.patience):
         if execution.varlen and not varlen_is_right(job.model.shape, execution.dtype, world.device):
             execution = replace(execution, varlen=False, captured=False)
-        compiled = workload.worth_compiling(job.steps, execution, world.device, say)
+        compiled = workload.worth_compiling(job.steps, execution, world.device)
         execution = replace(execution, compiled=compiled)
         engine = _start_engine(job, workload, execution, progress, world)
         cleanup.enter_context(closing(engine))
-        monitor = cleanup.enter_context(closing(Monitor(config, job, workload, execution, world)))
+        monitor = Monitor(config, job, workload, execution, world)
+        cleanup.callback(monitor.wandb.finish)
         world.on_leader(lambda: monitor.start(run_id, progress))
         loader = Loader(job, execution, world, config.run.seed, workload.shortlist_size)
         Trainer(job, config, world, engine, loader, monitor, checkpoints, progress).run()

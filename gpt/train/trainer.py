@@ -66,9 +66,8 @@ class Trainer:
         evaluating = progress.step % settings.eval_every == 0 or progress.step == self.job.steps
         logging = progress.step % settings.log_every == 0 or progress.step == 1
         if evaluating or logging:  # only here does the host wait for the GPU
-            row = self.monitor.measure(
-                progress, self._summed(loss), factor, self.engine.grad_norm()
-            )
+            total = self._summed(loss)
+            row = self.monitor.measure(progress, total, factor, self.engine.grad_norm())
             if evaluating:
                 self._evaluate(row)
             else:
@@ -116,10 +115,8 @@ class Trainer:
             Request(prompt, sampling, slide=True, run_to_length=True)
             for prompt in job.sample_prompts
         )
-        prompts = (
-            [t for t in prompt if t != job.tokenizer.end_id] for prompt in job.sample_prompts
-        )
-        return [(job.tokenizer.decode(p), a.text) for p, a in zip(prompts, answers, strict=True)]
+        decode, end_id = job.tokenizer.decode, job.tokenizer.end_id
+        return [(decode([t for t in a.request.prompt if t != end_id]), a.text) for a in answers]
 
     def _record(self, row: Metrics, samples: list[tuple[str, str]]) -> None:
         self.world.on_leader(lambda: self.monitor.record(row, samples))

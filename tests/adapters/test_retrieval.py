@@ -75,7 +75,7 @@ def test_a_hybrid_index_finds_by_meaning_and_embeds_only_what_is_new(
     monkeypatch, tmp_path, documents
 ):
     model, index = "sentence-transformers/all-MiniLM-L6-v2", tmp_path / "index"
-    build_index([str(documents)], index, model, print)
+    build_index([str(documents)], index, model)
     assert found(index, "Which sailing boat?")[0] == "Ships"
     (documents / "new.txt").write_text("Zebras have stripes.")
     embedded = []
@@ -83,7 +83,7 @@ def test_a_hybrid_index_finds_by_meaning_and_embeds_only_what_is_new(
         "adapters.retrieval.store.embed",
         lambda name, texts: embedded.extend(texts) or index_module.embed(name, texts),
     )
-    build_index([str(documents)], index, model, print)
+    build_index([str(documents)], index, model)
     assert embedded == ["Zebras have stripes."]
 
 
@@ -100,7 +100,7 @@ def test_cutting_loses_nothing(text):
 
 def test_recall_at_five_on_xquad(tmp_path):
     files = [str(real_data(name)) for name in ("squad_v2_train.json.gz", "xquad_test.json")]
-    index = build_index(files, tmp_path / "index", None, print)
+    index = build_index(files, tmp_path / "index", None)
     hits = [
         any(
             one.text in example.passage for one in index.search(example.query.inputs["question"], 5)

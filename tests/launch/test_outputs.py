@@ -203,7 +203,7 @@ def test_a_checkpoint_keeps_what_the_user_put_into_it(tmp_path, corpus):
     (notes := checkpoint_folder(run, 1) / "notes.txt").write_text("mine")
     run_pretrain(run, corpus, "train.max_steps=5", "train.checkpoint_every=1")
     assert {1, 3} & set(checkpoint_steps(run)) == {1}
-    Checkpoints(run, 2, print).save(Progress(step=1), {}, lambda *_: None)
+    Checkpoints(run, 2).save(Progress(step=1), {}, lambda *_: None)
     assert notes.read_text() == "mine"
 
 

@@ -51,7 +51,7 @@ def server(tmp_path_factory):
     shutil.copytree(folder / "adapters" / "chat", folder / "adapters" / "rag")
     Manifest("rag").write(folder / "adapters" / "rag")
     (folder / "bees.txt").write_text("Bees make honey from nectar.")
-    build_index([str(folder / "bees.txt")], folder / "index", None, print)
+    build_index([str(folder / "bees.txt")], folder / "index", None)
     places = ["--adapters", folder / "adapters", "--index", folder / "index"]
     with serving(base, *places, "--no-page", "--dtype=float32") as server:
         yield server

@@ -33,7 +33,7 @@ def folder(tmp_path_factory, demo):
     folder = tmp_path_factory.mktemp("page")
     shutil.copytree(demo[0] / "adapters", folder / "adapters")
     (folder / "bees.txt").write_text("Bees make honey.")
-    build_index([str(folder / "bees.txt")], folder / "index", None, print)
+    build_index([str(folder / "bees.txt")], folder / "index", None)
     return folder
 
 

@@ -36,21 +36,20 @@ class Monitor:
     ) -> None:
         self.config, self.job, self.execution, self.world = config, job, execution, world
         self.folder = config.run.dir
-        self.wandb = WandbLog(config.wandb, self.folder, say)
+        self.wandb = WandbLog(config.wandb, self.folder)
         self.peak_rate = peak_rates(config.optimizer, job.model.shape, job.from_scratch)["matrix"]
         self.summary = workload.summary
         self.on_gpu = world.device.type == "cuda"
         card = find_card(torch.cuda.get_device_name()) if self.on_gpu else None
         self.peak_tokens_per_second = None
         if card and execution.dtype != torch.float32:
-            self.peak_tokens_per_second = (
-                card.peak_tflops * 1e12 * world.size / workload.flops_per_token
-            )
+            peak_flops = card.peak_tflops * 1e12 * world.size
+            self.peak_tokens_per_second = peak_flops / workload.flops_per_token
         self.val_tokens_per_byte = 0.0
         self.restart_clock(Progress())
 
     def start(self, run_id: str, progress: Progress) -> None:
-        resolved = save_config(self.config, self.job, say)
+        resolved = save_config(self.config, self.job)
         # Steps after the checkpoint are about to be done, and logged, again.
         logged = progress.step - bool(progress.awaiting_evaluation)
         kept = (row for row in read_metrics(self.folder) if row["step"] <= logged)
@@ -120,9 +119,6 @@ class Monitor:
         for prompt, text in samples:
             say(f"  {prompt[-60:]!r} -> {text!r}")
         self.wandb.log(row, samples)
-
-    def close(self) -> None:
-        self.wandb.finish()
 
 
 def progress_line(row: Metrics, steps: int) -> str:

@@ -1,6 +1,5 @@
 """A run's `config.yaml`: the recipe, with everything filled in, that gives the same run again."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ import yaml
 from gpt.config import ModelConfig, PretrainConfig, RunConfig
 from gpt.data.sources.parts import without_secrets
 from gpt.model.shape import Shape
+from gpt.notes import say
 from gpt.storage.outputs import write_output
 from gpt.storage.run_folder import CONFIG_FILE, IDENTITY_FILE
 from gpt.train.job import Job
@@ -33,7 +33,7 @@ def _dump(keys: Any) -> str:
     return yaml.safe_dump(keys, sort_keys=False)
 
 
-def save_config(config: RunConfig, job: Job, notify: Callable[[str], None]) -> dict[str, Any]:
+def save_config(config: RunConfig, job: Job) -> dict[str, Any]:
     """Returns the keys as they were saved."""
     keys = config.model_dump(mode="json")
     keys["data"]["path"] = [without_secrets(path) for path in keys["data"]["path"]]
@@ -46,7 +46,7 @@ def save_config(config: RunConfig, job: Job, notify: Callable[[str], None]) -> d
     def is_as_saved(text: str) -> bool:
         return isinstance(old := _parse(text), dict) and "zero" in old and _dump(old) == text
 
-    write_output(config.run.dir / CONFIG_FILE, _dump(keys), notify, is_as_saved)
+    write_output(config.run.dir / CONFIG_FILE, _dump(keys), say, is_as_saved)
     return keys
 
 

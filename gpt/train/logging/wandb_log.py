@@ -1,12 +1,13 @@
 """Weights & Biases. It never prompts, and whatever goes wrong with it, training goes on."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from gpt.config import WandbConfig
+from gpt.notes import say
 
 SERIES = {
     "loss": "train/loss",
@@ -58,8 +59,8 @@ def save_dashboard(entity: str, project: str) -> str:
 
 
 class WandbLog:
-    def __init__(self, config: WandbConfig, folder: Path, notify: Callable[[str], None]) -> None:
-        self.config, self.folder, self.notify = config, folder, notify
+    def __init__(self, config: WandbConfig, folder: Path) -> None:
+        self.config, self.folder = config, folder
         self.run: Any = None
         self.failures: set[str] = set()
         self.last_step = 0
@@ -72,7 +73,7 @@ class WandbLog:
         except Exception as error:  # nothing that a dashboard can raise is worth a run
             if action not in self.failures:
                 self.failures.add(action)
-                self.notify(f"W&B could not {action} ({error!r:.200}); training goes on")
+                say(f"W&B could not {action} ({error!r:.200}); training goes on")
 
     def start(self, run_id: str, settings: dict[str, Any]) -> None:
         if not (self.config.project or self.config.offline):
@@ -86,7 +87,7 @@ class WandbLog:
                 self._open(run_id, settings, "online")
             if self.run:
                 with self._tolerating("save the dashboard"):
-                    self.notify(f"dashboard: {save_dashboard(self.run.entity, self.run.project)}")
+                    say(f"dashboard: {save_dashboard(self.run.entity, self.run.project)}")
         if self.run is None and os.environ.get("WANDB_MODE") != "disabled":
             with self._tolerating("start"):
                 self._open(run_id, settings, "offline")

@@ -75,8 +75,7 @@ class World:
         with self.together():
             if self.leads:
                 result = action()
-        shared: T = self.collect(result)[0]
-        return shared
+        return self.collect(result)[0]
 
 
 def _interface_towards(host: str) -> str | None:

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from gpt.errors import GraftError
+from gpt.notes import say
 from gpt.storage.files import (
     DamagedFileError,
     atomic,
@@ -53,8 +54,8 @@ class Progress:
         self.evaluated_tokens, self.awaiting_evaluation = tokens, None
 
     def is_finished(self, steps: int, patience: int | None) -> bool:
-        gave_up = patience is not None and self.evaluations_since_best >= patience
-        return (self.step == steps or gave_up) and not self.awaiting_evaluation
+        is_out_of_patience = patience is not None and self.evaluations_since_best >= patience
+        return (self.step == steps or is_out_of_patience) and not self.awaiting_evaluation
 
 
 def _crc32(path: Path) -> int:
@@ -73,11 +74,12 @@ def _holds_only_its_own(checkpoint: Path) -> bool:
     return {path.name for path in checkpoint.iterdir()} <= {PROGRESS_FILE, *written}
 
 
+@dataclass(frozen=True)
 class Checkpoints:
     """The checkpoints of one run folder. Only the leader uses this."""
 
-    def __init__(self, run: Path, keep: int, notify: Callable[[str], None]) -> None:
-        self.run, self.keep, self.notify = run, keep, notify
+    run: Path
+    keep: int
 
     def save(
         self,
@@ -153,7 +155,7 @@ class Checkpoints:
                 damaged[step] = error
                 continue
             for later, problem in damaged.items():
-                self.notify(f"{problem}; going back to step {step}")
+                say(f"{problem}; going back to step {step}")
                 folder = checkpoint_folder(self.run, later)
                 count = len(list(folder.parent.glob("damaged-*")))
                 folder.rename(unused_path(folder.with_name(f"damaged-{count}-{folder.name}")))
@@ -181,7 +183,7 @@ class Checkpoints:
         except DamagedFileError as error:
             if step == progress.step:
                 raise
-            self.notify(f"{error}; the result is the last step instead of the best")
+            say(f"{error}; the result is the last step instead of the best")
             step = progress.step
         result, earlier = self.run / RESULT, self.published_step()
         if earlier == step:
@@ -192,5 +194,5 @@ class Checkpoints:
             write_versioned(folder / STEP_FILE, FORMAT_VERSION, {"step": step})
             if earlier is not None:  # adapters trained on it fit no other weights
                 kept = result.rename(unused_path(self.run / f"{RESULT}-step-{earlier}"))
-                self.notify(f"the earlier result is now {kept}")
+                say(f"the earlier result is now {kept}")
         return step

@@ -30,7 +30,7 @@ def _differences(saved: Any, now: Any, key: str = "") -> list[str]:
     return [] if saved == now else [f"{key} was {saved} and is now {now}"]
 
 
-def _starting_again(folder: Path, identity: dict[str, Any]) -> str:
+def _restart_advice(folder: Path, identity: dict[str, Any]) -> str:
     weights = f"model.base={folder} starts from this one's weights"
     if identity.get("method") == "lora":  # an adapter is no base until it is merged into one
         weights = (
@@ -48,7 +48,7 @@ def _read_run(path: Path) -> dict[str, Any]:
     return saved
 
 
-def _going_on(config: RunConfig, fingerprint: str) -> str:
+def _resume_advice(config: RunConfig, fingerprint: str) -> str:
     """How to get back the data that the run began with."""
     if isinstance(config, PretrainConfig) and (tokens := cached_tokens(config.data, fingerprint)):
         return f"Go on with the tokens that it began with, by data.path={tokens}"
@@ -63,7 +63,7 @@ def claim_run(model_and_data: dict[str, Any], config: RunConfig) -> str:
         raise GraftError(f"{folder} is not empty and is not a run: choose another run.dir")
     saved = _read_run(path) if path.exists() else {}
     differences = _differences(saved.get("identity"), identity)
-    elsewhere = _starting_again(folder, saved.get("identity", {}))
+    elsewhere = _restart_advice(folder, saved.get("identity", {}))
     if not checkpoint_steps(folder):
         if (folder / RESULT).exists():
             raise GraftError(f"{folder} holds a finished run without its checkpoints: {elsewhere}")
@@ -71,7 +71,7 @@ def claim_run(model_and_data: dict[str, Any], config: RunConfig) -> str:
             saved["id"] = uuid.uuid4().hex[:12]
     elif changed := [difference for difference in differences if DATA_KEY.match(difference)]:
         others = "".join(f"; {one}" for one in differences[:3] if one not in changed)
-        going_on = _going_on(config, saved["identity"]["data"]["fingerprint"])
+        going_on = _resume_advice(config, saved["identity"]["data"]["fingerprint"])
         raise GraftError(
             f"{folder} holds another run, on other data ({changed[0]}{others}): the data has "
             f"changed, or this release of Graft reads it differently. {going_on}, or {elsewhere}"

@@ -1,7 +1,6 @@
 """What a run will need, said before it starts."""
 
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 
@@ -51,35 +50,17 @@ class Plan:
     assumption: str
     advice: str
     """What to change, if the run does not fit."""
-
-    @property
-    def peak_bytes(self) -> int:
-        return sum(self.memory_bytes.values())
-
-    @property
-    def fits(self) -> bool:
-        return not self.advice
-
-    @property
-    def tokens(self) -> int | None:
-        return self.steps and self.steps * self.batch_tokens
-
-    def as_dict(self) -> dict[str, Any]:
-        return asdict(self) | {
-            "tokens": self.tokens,
-            "peak_bytes": self.peak_bytes,
-            "fits": self.fits,
-        }
+    tokens: int | None
+    peak_bytes: int
+    fits: bool
 
     def report(self) -> str:
-        length, duration = (
-            "depend on the data: set train.max_steps, or prepare it first",
-            "1B tokens in ",
-        )
+        length = "depend on the data: set train.max_steps, or prepare it first"
+        duration = "1B tokens in "
         if self.steps:
             length, duration = f"{self.steps:,} ({self.tokens:,} tokens)", ""
         duration += _duration((self.tokens or 1e9) / self.tokens_per_second)
-        verdict = "yes" if self.fits else f"no; {self.advice}"
+        fits = "yes" if self.fits else f"no; {self.advice}"
         rows = [
             ("command", f"graft {self.command}"),
             ("parameters", f"{self.parameters:,} ({self.trainable_parameters:,} trained)"),
@@ -92,7 +73,7 @@ class Plan:
             ("peak memory", f"{self.peak_bytes / GIB:.2f} GiB a device"),
             *((f"  {part}", f"{size / GIB:.2f}") for part, size in self.memory_bytes.items()),
             *([("host memory", f"{self.host_bytes / GIB:.2f} GiB")] if self.host_bytes else []),
-            ("fits", f"{verdict} ({self.available_bytes / GIB:.1f} GiB is free for tensors)"),
+            ("fits", f"{fits} ({self.available_bytes / GIB:.1f} GiB is free for tensors)"),
             ("estimated time", f"{duration}, assuming {self.assumption}; not a measurement"),
         ]
         return "\n".join(f"{label:23}{value}" for label, value in rows)
@@ -179,6 +160,7 @@ def make_plan(workload: Workload, steps: int | None, hardware: Hardware) -> Plan
         assumption = f"{flops / 1e9:.0f} GFLOP/s"
     recomputing = 4 / 3 if config.train.activation_checkpointing else 1
     footprint = workload.footprint(execution, hardware.ranks, hardware.kind)
+    advice = _advice(workload, hardware)
     return Plan(
         command="sft" if workload.packed else "pretrain",
         parameters=workload.parameters,
@@ -196,5 +178,8 @@ def make_plan(workload: Workload, steps: int | None, hardware: Hardware) -> Plan
         host_available_bytes=hardware.host_memory,
         tokens_per_second=flops / (workload.flops_per_token * recomputing),
         assumption=assumption,
-        advice=_advice(workload, hardware),
+        advice=advice,
+        tokens=steps and steps * config.train.batch_tokens,
+        peak_bytes=sum(footprint.at_peak().values()),
+        fits=not advice,
     )

@@ -1,9 +1,9 @@
 """Fitting a run to its hardware: number format, micro-batch, and whether to compile."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import torch
@@ -15,6 +15,7 @@ from gpt.device.hardware import GIB, free_memory, missing_for_compiling, pick_dt
 from gpt.errors import GraftError
 from gpt.model.transformer import GPT, count_parameters
 from gpt.model.varlen import suits_varlen
+from gpt.notes import say
 from gpt.train.optim.groups import Group, group_parameters
 from gpt.train.ranks.world import World
 from gpt.train.sizing.execution import Execution
@@ -30,33 +31,30 @@ COMPILE_FROM_FLOPS = {"cuda": 1e15, "cpu": 1e14}
 """Roughly where the time saved passes the time that compiling takes."""
 
 
+@dataclass(eq=False)
 class Workload:
     """The size of a run. It counts the model at once, before ZeRO-3 empties the parameters."""
 
-    def __init__(
-        self,
-        model: GPT,
-        sequence_length: int,
-        from_scratch: bool,
-        config: RunConfig,
-        packed: bool,
-    ) -> None:
-        """`packed` is for examples of many lengths, as against windows of one."""
-        self.packed = packed
-        self.model, self.sequence_length = model, sequence_length
-        self.from_scratch, self.config = from_scratch, config
+    model: GPT
+    sequence_length: int
+    from_scratch: bool
+    config: RunConfig
+    packed: bool
+    """For examples of many lengths, as against windows of one."""
+
+    def __post_init__(self) -> None:
+        model, shape, settings = self.model, self.model.shape, self.config.train
         self.parameters = count_parameters(model)
         self.trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
         self._saved = cache(partial(saved_by_a_block, model))
-        self.shortlist_size = shortlist_size(model.shape, config.train) if from_scratch else None
-        shape = model.shape
+        self.shortlist_size = shortlist_size(shape, settings) if self.from_scratch else None
         matrices = [p for p in model.model.layers.parameters() if p.ndim == 2]
         # A weight costs 2 forward, 2 backward, and 2 more if it learns. Attention is counted as in
         # the PaLM paper, with no discount for the causal mask.
         products = sum(
             (4 + 2 * p.requires_grad) * p.numel() for p in [*matrices, model.lm_head.weight]
         )
-        attention = 12 * shape.layers * shape.heads * shape.head_size * sequence_length
+        attention = 12 * shape.layers * shape.heads * shape.head_size * self.sequence_length
         self.flops_per_token = products + attention
 
     @property
@@ -69,13 +67,8 @@ class Workload:
         return "data.max_length" if self.packed else "model.context"
 
     def with_keys(self, changes: dict[str, object], length: int | None = None) -> "Workload":
-        config = self.config
-        for key, value in changes.items():
-            name, field = key.split(".")
-            section = getattr(config, name).model_copy(update={field: value})
-            config = config.model_copy(update={name: section})
         length = length or self.sequence_length
-        return Workload(self.model, length, self.from_scratch, config, self.packed)
+        return replace(self, config=self.config.with_keys(changes), sequence_length=length)
 
     def groups(self, dtype: torch.dtype, ranks: int) -> list[Group]:
         return group_parameters(
@@ -160,9 +153,7 @@ class Workload:
         budget = min(world.collect(budget))
         return self.fit(dtype, world.size, device.type, budget, has_flash_attention)
 
-    def worth_compiling(
-        self, steps: int, execution: Execution, device: torch.device, notify: Callable[[str], None]
-    ) -> bool:
+    def worth_compiling(self, steps: int, execution: Execution, device: torch.device) -> bool:
         settings = self.config.train
         flops = self.flops_per_token * settings.batch_tokens * steps
         pays = (
@@ -175,7 +166,7 @@ class Workload:
         if (missing := missing_for_compiling(device)) and settings.compile is True:
             raise GraftError(f"train.compile=true needs {missing}")
         if missing:
-            notify(f"running uncompiled, which is slower: torch.compile needs {missing}")
+            say(f"running uncompiled, which is slower: torch.compile needs {missing}")
         return not missing
 
 
