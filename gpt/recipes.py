@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from gpt.errors import GraftError
 
-Overrides = Mapping[str, Any] | Sequence[str | tuple[str, Any]]
+Overrides = Mapping[str, Any] | Sequence[str]
 """Dotted keys with their values, or `key=value` as on the command line."""
 Config = TypeVar("Config", bound=BaseModel)
 
@@ -61,10 +61,9 @@ def read_recipe(recipe: str, overrides: Overrides = (), *folder: str) -> dict[st
 
 
 def as_overrides(overrides: Overrides) -> list[tuple[str, Any]]:
-    pairs = overrides.items() if isinstance(overrides, Mapping) else overrides
-    return [
-        _parse(pair) if isinstance(pair, str) else (pair[0], _as_text(pair[1])) for pair in pairs
-    ]
+    if isinstance(overrides, Mapping):
+        return [(key, _as_text(value)) for key, value in overrides.items()]
+    return list(map(_parse, overrides))
 
 
 def _as_text(value: Any) -> Any:

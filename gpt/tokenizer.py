@@ -57,8 +57,7 @@ class Tokenizer(ABC):
     def decode(self, ids: Sequence[int]) -> str: ...
 
     def encode(self, text: str) -> list[int]:
-        ids: list[int] = self.encode_array(text).tolist()
-        return ids
+        return self.encode_array(text).tolist()
 
     @cached_property
     def fingerprint(self) -> str:
@@ -162,15 +161,10 @@ class ImportedTokenizer(Tokenizer):
         return np.array(encoding.ids, dtype=np.uint32)
 
     def decode(self, ids: Sequence[int]) -> str:
-        text: str = self.backend.decode(list(ids), skip_special_tokens=False)
-        return text
+        return self.backend.decode(list(ids), skip_special_tokens=False)
 
 
-KINDS: dict[str, type[Tokenizer]] = {
-    "char": CharTokenizer,
-    "gpt2": GPT2Tokenizer,
-    "imported": ImportedTokenizer,
-}
+KINDS = {one.kind: one for one in (CharTokenizer, GPT2Tokenizer, ImportedTokenizer)}
 
 
 def load_tokenizer(name: str | Path) -> Tokenizer:

@@ -2,11 +2,10 @@
 
 import json
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from threading import Event, Thread
-from typing import Any
 
 from adapters.answering.assistant import BASE, Assistant
 from adapters.answering.catalog import AUTO, Catalog
@@ -14,6 +13,7 @@ from adapters.lora.store import adapter_folders
 from adapters.retrieval.store import open_index
 from gpt.device.hardware import release_threads
 from gpt.errors import GraftError
+from gpt.notes import Notify
 from gpt.storage.run_folder import read_metrics, result_of
 
 SAMPLES_FILE = "samples.json"
@@ -31,15 +31,11 @@ def _state_of(folder: Path) -> object:
 
 class AdapterWatcher:
     def __init__(
-        self,
-        assistant: Assistant,
-        adapters: Path | None,
-        index: Path | None,
-        notify: Callable[[str], None],
+        self, assistant: Assistant, adapters: Path | None, index: Path | None, notify: Notify
     ) -> None:
         self.assistant, self.folder, self.index_folder = assistant, adapters, index
         self.notify = notify
-        self._seen = self._look()
+        self._seen = self._scan()
         self._tried = {index: self._seen[index]} if index else {}
         self.catalog = Catalog({BASE: assistant.base}, index=open_index(index) if index else None)
         self.refresh()
@@ -57,13 +53,13 @@ class AdapterWatcher:
                 return [served.parse(str(text)) for text in texts]
         return list(served.task.samples) if served.task else []
 
-    def _look(self) -> dict[Path, object]:
+    def _scan(self) -> dict[Path, object]:
         folders = adapter_folders(self.folder) if self.folder else []
         return {path: _state_of(path) for path in (*folders, self.index_folder) if path}
 
     def refresh(self) -> None:
-        """Take in what has changed and then stood still since the last look: a copy takes time."""
-        before, self._seen = self._seen, self._look()
+        """Take in what has changed and then not again since the last scan: a copy takes time."""
+        before, self._seen = self._seen, self._scan()
         old = self.catalog
         models, curves, index = dict(old.models), dict(old.curves), old.index
         changed = [
@@ -81,7 +77,9 @@ class AdapterWatcher:
                     raise GraftError("that name is reserved; rename its folder")
                 elif path in self._seen:
                     models[name] = self.assistant.load_adapter(path)
-                    curves[name] = _curve(path)
+                    curves[name] = []
+                    with suppress(ValueError):  # a damaged curve is no reason not to serve it
+                        curves[name] = read_metrics(path)
                 else:
                     del self._tried[path]
                     models.pop(name, None)
@@ -102,10 +100,3 @@ class AdapterWatcher:
 
     def close(self) -> None:
         self._closed.set()
-
-
-def _curve(run: Path) -> list[dict[str, Any]]:
-    try:
-        return read_metrics(run)
-    except ValueError:
-        return []

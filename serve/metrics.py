@@ -1,5 +1,7 @@
 """What `/metrics` tells Prometheus."""
 
+from functools import partial
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from gpt.generate.engine import Engine
@@ -10,14 +12,10 @@ class Metrics:
     def __init__(self, engine: Engine) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        self.requests = Counter(
-            "graft_requests", "Finished requests", ["adapter", "reason"], registry=registry
-        )
-        self.tokens = Counter(
-            "graft_tokens",
-            "Tokens: prompt, reused or completion",
-            ["adapter", "kind"],
-            registry=registry,
+        counter = partial(Counter, registry=registry)
+        self.requests = counter("graft_requests", "Finished requests", ["adapter", "reason"])
+        self.tokens = counter(
+            "graft_tokens", "Tokens: prompt, reused or completion", ["adapter", "kind"]
         )
         self.first_token = Histogram(
             "graft_first_token_seconds", "Time to the first token", ["adapter"], registry=registry

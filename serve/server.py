@@ -19,7 +19,6 @@ from adapters.answering.assistant import Assistant
 from gpt.device.hardware import release_threads
 from gpt.errors import GraftError
 from gpt.generate.engine import Engine
-from gpt.generate.weights import SMALL_WIDTH
 from serve.api.routes import api_routes
 from serve.guards import Guards
 from serve.hot_swap import AdapterWatcher
@@ -87,15 +86,15 @@ def serve(settings: Settings) -> None:
         engine = assistant.engine
         sys.setswitchinterval(SWITCH_SECONDS)
         _size_cache(engine, settings)
-        watcher = cleanup.enter_context(
-            closing(AdapterWatcher(assistant, settings.adapters, settings.index, say))
-        )
+        watcher = AdapterWatcher(assistant, settings.adapters, settings.index, say)
+        cleanup.callback(watcher.close)
         release_threads()  # the engine's thread starts its own
         worker = cleanup.enter_context(closing(Worker(engine)))
-        is_large = engine.model.shape.width > SMALL_WIDTH
         if settings.compile is False:
             engine.fall_back()
-        elif (settings.compile or is_large) and not engine.decode.is_compiled:
+        elif (
+            settings.compile or engine.decode.is_worth_compiling
+        ) and not engine.decode.is_compiled:
             cleanup.enter_context(compiling(assistant, worker))
         app = FastAPI(routes=api_routes(watcher, worker), openapi_url=None)
         is_open = key or settings.is_guarded_outside

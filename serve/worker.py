@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from threading import Event, Thread
 
 from gpt.errors import GraftError
@@ -13,7 +13,7 @@ from gpt.generate.request import Generation, Request
 from serve.metrics import Metrics
 
 MAX_NEW_TOKENS, MAX_WAITING = 4096, 256
-CHORE_PATIENCE_SECONDS = 60
+IDLE_TASK_PATIENCE_SECONDS = 60
 FAILURES_TO_FALL_BACK, FAILURES_TO_BE_UNHEALTHY = 2, 4
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class GenerationError(GraftError):
     pass
 
 
-class Answer:
+class Answer(AbstractContextManager["Answer"]):
     """A generation as one reader sees it. Leaving the `with` block frees its slot."""
 
     def __init__(self, worker: "Worker", name: str, request: Request) -> None:
@@ -35,9 +35,6 @@ class Answer:
         self._started, self._first_token = time.perf_counter(), 0.0
         self._is_followed = False
         self.generation = worker.engine.submit(request, self._notify)
-
-    def __enter__(self) -> "Answer":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.cancel()
@@ -90,7 +87,7 @@ class Worker:
         self.failures = 0
         """Steps that have failed since an answer was last finished."""
         self._woken, self._is_closed = Event(), False
-        self._chore: tuple[Callable[[], None], float] | None = None
+        self._idle_task: tuple[Callable[[], None], float] | None = None
         self._thread = Thread(target=self._work, name="engine", daemon=True)
         self._thread.start()
 
@@ -113,17 +110,19 @@ class Worker:
         self._woken.set()
         return answer
 
-    def when_idle(self, chore: Callable[[], None]) -> None:
-        """Run `chore` on the engine's thread at the next pause or, failing that, in a minute."""
-        self._chore = chore, time.monotonic() + CHORE_PATIENCE_SECONDS
+    def when_idle(self, task: Callable[[], None]) -> None:
+        """Run `task` on the engine's thread at the next pause or, failing that, in a minute."""
+        self._idle_task = task, time.monotonic() + IDLE_TASK_PATIENCE_SECONDS
         self._woken.set()
 
     def _work(self) -> None:
         while not self._is_closed:
             try:
-                if self._chore and (not self.engine.busy or time.monotonic() > self._chore[1]):
-                    (chore, _), self._chore = self._chore, None
-                    chore()
+                if self._idle_task and (
+                    not self.engine.busy or time.monotonic() > self._idle_task[1]
+                ):
+                    (task, _), self._idle_task = self._idle_task, None
+                    task()
                 elif self.engine.busy:
                     self.engine.step()
                 else:

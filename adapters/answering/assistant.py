@@ -81,20 +81,18 @@ class Assistant:
         """For `scoring`, `auto` computes in fp32: 16 bits move an accuracy by tenths of a point."""
         device, is_exact = default_device(), scoring and dtype == "auto"
         dtype = "float32" if is_exact else dtype
-        self.stored, self.int8 = open_model(model), int8
-        self.tokenizer = self.stored.tokenizer
-        self.model = self.stored.load(pick_dtype(dtype, device))
+        stored, self.int8 = open_model(model), int8
+        self.tokenizer = stored.tokenizer
+        self.model = stored.load(pick_dtype(dtype, device))
         size = sum(weight.nbytes for weight in self.model.parameters())
         if is_exact and device.type == "cuda" and size > free_memory(device) / 2:
             narrow_weights(self.model)
         self.model.to(device)
-        self.identities = self.stored.identities  # read now: a run may replace the files
+        self.identities = stored.identities  # read now: a run may replace the files
         may_round = dtype == "auto"  # to fp16, three bits finer than what `auto` takes on a GPU
         self.engine, self.multi_lora = start_engine(self.model, self.tokenizer, int8, may_round)
         self.engine.decode.use_library()
-        self.base = ServedModel(
-            read_manifest(self.stored.folder), None, read_profile(self.stored.folder)
-        )
+        self.base = ServedModel(read_manifest(stored.folder), None, read_profile(stored.folder))
 
     def load_adapter(self, adapter: str | Path | None) -> ServedModel:
         """An adapter, checked against this base; None stands for the model itself."""

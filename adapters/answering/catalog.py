@@ -34,10 +34,8 @@ class Catalog:
         return [AUTO, *sorted(self.models.keys() - {BASE}), BASE]
 
     def _first(self, task: str) -> str | None:
-        tuned = (
-            name for name in self.names[1:] if (m := self.models[name].manifest) and m.task == task
-        )
-        return next(tuned, None)
+        manifests = ((name, self.models[name].manifest) for name in self.names[1:])
+        return next((name for name, found in manifests if found and found.task == task), None)
 
     @cached_property
     def _routers(self) -> list[Router]:
@@ -82,6 +80,5 @@ def open_catalog(
     if reserved := {BASE, AUTO}.intersection(adapters or ()):
         raise GraftError(f"{min(reserved)} is a reserved name: give that adapter another")
     models = {name: assistant.load_adapter(path) for name, path in (adapters or {}).items()}
-    return Catalog(
-        {BASE: assistant.base} | models, index=open_index(Path(index)) if index else None
-    )
+    opened = open_index(Path(index)) if index else None
+    return Catalog({BASE: assistant.base} | models, index=opened)

@@ -21,7 +21,7 @@ def start_exchange(
     sampling: Mapping[str, Any],
 ) -> Exchange:
     messages = [Message("user", prompt)] if isinstance(prompt, str) else read_messages([*prompt])
-    query, search = Query.of(messages, lambda text: {"text": text}), search_of(catalog.index)
+    query, search = Query.of(messages), search_of(catalog.index)
     served = catalog.models[catalog.pick(name, query.inputs["text"], search is not None).name]
     query = replace(query, inputs=served.parse(query.inputs["text"]), search=search)
     query = with_installed_tools(query, served)

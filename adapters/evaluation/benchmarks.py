@@ -34,11 +34,10 @@ def _records(source: str, columns: Collection[str], limit: int | None) -> list[R
 def _ending_row(tokenizer: Tokenizer, start: str, ending: str, context: int) -> Row:
     """The two are encoded as one text, with the spaces between them going to the ending."""
     given = continuation_prompt(tokenizer, start.rstrip())
-    tokens = (
-        continuation_prompt(tokenizer, start + ending)
-        if start.strip()
-        else given + tokenizer.encode(ending)
-    )
+    if start.strip():
+        tokens = continuation_prompt(tokenizer, start + ending)
+    else:
+        tokens = given + tokenizer.encode(ending)
     is_ending = np.arange(len(tokens)) >= min(len(given), len(tokens) - 1)
     return Row(np.array(tokens, np.uint32)[-context - 1 :], is_ending[-context - 1 :])
 
@@ -94,11 +93,10 @@ def _question(record: Record) -> Question:
     fields = record.fields
     try:
         if "endings" in fields:  # HellaSwag as the hub has it
-            start = (
-                f"{fields['ctx_a']} {fields['ctx_b'].capitalize()}"
-                if "ctx_a" in fields
-                else fields["ctx"]
-            )
+            if "ctx_a" in fields:
+                start = f"{fields['ctx_a']} {fields['ctx_b'].capitalize()}"
+            else:
+                start = fields["ctx"]
             query, *choices = map(
                 _without_wikihow_marks, [f"{fields['activity_label']}: {start}", *fields["endings"]]
             )

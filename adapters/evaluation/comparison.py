@@ -59,7 +59,7 @@ class Evaluation:
         return open_index(Path(self.index)).search if self.index else None
 
     @cached_property
-    def _selection(self) -> tuple[list[Example], int]:
+    def selection(self) -> tuple[list[Example], int]:
         """The examples to score, and how many rows made none."""
         task, plain = load_task(self.task), 0
         reader = ExampleReader(task, [self.data], answers=self.answers)
@@ -87,10 +87,6 @@ class Evaluation:
         examples = [replace(e, query=e.query and replace(e.query, **changes)) for e in examples]
         return examples, reader.blank + reader.undesirable + plain
 
-    @property
-    def examples(self) -> list[Example]:
-        return self._selection[0]
-
     def score(self, model: str, adapters: Sequence[str | None]) -> Iterator[TaskResult]:
         """A result for each adapter; None stands for the model itself."""
         assistant = Assistant(model, self.dtype, self.int8, scoring=True)
@@ -102,7 +98,7 @@ class Evaluation:
                 metrics = measure(assistant.model, assistant.tokenizer, self.data, self.limit)
                 yield TaskResult(metrics, [])
             else:
-                task, (examples, left_out) = load_task(self.task), self._selection
+                task, (examples, left_out) = load_task(self.task), self.selection
                 yield evaluate_task(assistant, served, task, examples, self.search, left_out)
 
     def compare(

@@ -66,7 +66,5 @@ def mean_loss(losses: Sequence[float], counts: Sequence[int]) -> dict[str, float
 
 def with_perplexity(metrics: dict[str, float]) -> dict[str, float]:
     perplexity = math.exp(min(metrics["loss"], 700))
-    return {
-        "perplexity": perplexity,
-        "perplexity_stderr": perplexity * metrics["loss_stderr"],
-    } | metrics
+    error = perplexity * metrics["loss_stderr"]
+    return {"perplexity": perplexity, "perplexity_stderr": error} | metrics

@@ -22,12 +22,10 @@ def check_scores_file(path: Path, inputs: Sequence[str] = ()) -> None:
     def is_scores(text: str) -> bool:
         with suppress(AttributeError, TypeError):
             results = json.loads(text).values()
-            return bool(results) and all(
-                result.keys() == {"metrics", "answers"}
-                and all(
-                    row.keys() == {"prompt", "references", "answer"} for row in result["answers"]
-                )
-                for result in results
+            rows = (row for result in results for row in result["answers"])
+            is_table = results and all(one.keys() == {"metrics", "answers"} for one in results)
+            return is_table and all(
+                row.keys() == {"prompt", "references", "answer"} for row in rows
             )
         return False
 

@@ -32,9 +32,8 @@ def _forward(layer: Any, x: Tensor) -> Tensor:
     """peft's sum, without its three further passes over the layer's output."""
     rows, (down, up) = x.flatten(0, -2), (m["default"].weight for m in (layer.lora_A, layer.lora_B))
     dropped, scale = layer.lora_dropout["default"](rows), layer.scaling["default"]
-    return add_low_rank(layer.base_layer(rows), dropped, down, up.T, scale).unflatten(
-        0, x.shape[:-1]
-    )
+    out = add_low_rank(layer.base_layer(rows), dropped, down, up.T, scale)
+    return out.unflatten(0, x.shape[:-1])
 
 
 def add_lora(model: GPT, config: LoraConfig, base_name: str) -> Any:

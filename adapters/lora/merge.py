@@ -116,8 +116,6 @@ def combine(adapters: Sequence[StoredAdapter], weights: Sequence[float], folder:
     folder.mkdir()
     save_file(combined, folder / lora.WEIGHTS_FILE, metadata={"format": "pt"})
     (folder / lora.CONFIG_FILE).write_text(json.dumps(config, indent=2))
-    parts_named = [
-        [adapter.name, weight] for adapter, weight in zip(adapters, weights, strict=True)
-    ]
-    manifest = replace(first.manifest, data={"merged_from": parts_named}, scores={})
+    sources = [[adapter.name, weight] for adapter, weight in zip(adapters, weights, strict=True)]
+    manifest = replace(first.manifest, data={"merged_from": sources}, scores={})
     copy_tuning(first.folder, manifest, folder)

@@ -73,7 +73,7 @@ def folded(text: str) -> str:
 
 
 class Task(ABC):
-    """How records become conversations, what the page asks for, and how answers are judged."""
+    """How records become conversations, what the page asks for, and how answers are scored."""
 
     columns: ClassVar[Mapping[str, Sequence[str]]]
     """Each field that `example` reads, with the column names that files use for it."""
@@ -130,9 +130,8 @@ class Task(ABC):
 
     def ask(self, **inputs: str) -> list[Message]:
         """The one-message conversation for `inputs`; none if the last and main one is blank."""
-        return (
-            [Message("user", self.prompt(inputs))] if inputs[self.inputs[-1].name].strip() else []
-        )
+        main = inputs[self.inputs[-1].name]
+        return [Message("user", self.prompt(inputs))] if main.strip() else []
 
 
 def task_names() -> list[str]:
@@ -140,5 +139,4 @@ def task_names() -> list[str]:
 
 
 def load_task(name: str) -> Task:
-    task: Task = load_plugin("task", name)
-    return task
+    return load_plugin("task", name)

@@ -15,7 +15,10 @@ class WatchedRecord(dict[str, Any]):
     """Notes in `read` the columns that are taken from it by name."""
 
     __slots__ = ("read",)
-    read: dict[str, str]
+
+    def __init__(self, record: Mapping[str, Any], read: dict[str, str]) -> None:
+        super().__init__(record)
+        self.read = read
 
     def __getitem__(self, column: str) -> Any:
         value = super().__getitem__(column)
@@ -24,12 +27,6 @@ class WatchedRecord(dict[str, Any]):
 
     def get(self, column: str, default: Any = None) -> Any:
         return self[column] if column in self else default  # noqa: SIM401
-
-
-def watched(record: Mapping[str, Any], read: dict[str, str]) -> WatchedRecord:
-    copy = WatchedRecord(record)
-    copy.read = read
-    return copy
 
 
 class Fields:
@@ -54,7 +51,7 @@ class Fields:
 
     @property
     def record(self) -> Mapping[str, Any]:
-        return watched(self._record, self.read)
+        return WatchedRecord(self._record, self.read)
 
     def __contains__(self, name: str) -> bool:
         return bool(self._present.get(name))

@@ -9,6 +9,8 @@ from adapters.tools.calls import Function
 from gpt.chat.template import Message
 from gpt.errors import GraftError
 
+Parse = Callable[[str], Mapping[str, str]]
+
 
 @dataclass(frozen=True)
 class Query:
@@ -23,7 +25,7 @@ class Query:
     search: Search | None = None
 
     @classmethod
-    def of(cls, messages: Sequence[Message], parse: Callable[[str], Mapping[str, str]]) -> Self:
+    def of(cls, messages: Sequence[Message], parse: Parse = lambda text: {"text": text}) -> Self:
         turns = [index for index, message in enumerate(messages) if message.role == "user"]
         if not turns:
             raise GraftError("there is no message from the user")

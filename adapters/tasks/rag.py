@@ -17,7 +17,7 @@ NEAR_THE_BEST = 0.75
 """Passages that score less are listed but not read: each one distracts a small model."""
 SET_SIZES, SET_CHARS = (1, 2, 2, 3, 3, 5), 2400
 """How many passages a training prompt shows, if they are no longer than this together."""
-STRAYS = 0.125
+UNRELATED_SHARE = 0.125
 CITATION = re.compile(r"\s*\[(\d+)\]\s*$")
 
 
@@ -43,11 +43,12 @@ class GroundedAnswering(QuestionAnswering):
             )
         question = query.inputs["question"]
         found = query.search(question, SOURCES)
-        read = [one.text for one in found if one.score >= NEAR_THE_BEST]
+        near = [one for one in found if one.score >= NEAR_THE_BEST]
+        read = [one.text for one in near]
         while read and not fits(self.ask(passage=_numbered(read), question=question)):
             # The best passage loses its end before it would be lost whole.
             read = read[:-1] or [part for part in [read[0][: len(read[0]) * 7 // 8]] if part]
-        shown = [one for one in found if one.score >= NEAR_THE_BEST][: len(read)]
+        shown = near[: len(read)]
         sources = [*shown, *(one for one in found if one not in shown)]
         return Prompt(
             self.ask(passage=_numbered(read), question=question),
@@ -82,17 +83,19 @@ class GroundedAnswering(QuestionAnswering):
                 for e in questions
                 if not e.declines
             ]
-            tricky = [e for questions in passages for e in questions if e.declines]
+            unanswerable = [e for questions in passages for e in questions if e.declines]
             # What a search that has failed looks like: a question about something else.
             others = (
-                chance.choice(earlier) for _ in answered if earlier and chance.random() < STRAYS
+                chance.choice(earlier)
+                for _ in answered
+                if earlier and chance.random() < UNRELATED_SHARE
             )
-            strays = [
+            unrelated = [
                 replace(e, answers=[NOT_FOUND], declines=True)
                 for e in others
                 if e.evidence not in shown
             ]
-            chosen = answered + strays + tricky
+            chosen = answered + unrelated + unanswerable
             chance.shuffle(chosen)
             for example in chosen:
                 asked = self.ask(passage=shown, question=_question(example))

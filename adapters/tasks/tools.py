@@ -11,6 +11,7 @@ from adapters.tasks.base import MARKS
 from adapters.tasks.metrics import rouge_scores
 from adapters.tasks.parsing.chats import (
     CHAT_COLUMNS,
+    is_trained,
     last_exchange,
     messages_in,
     read_functions,
@@ -21,7 +22,6 @@ from adapters.tasks.parsing.chats import (
 from adapters.tools.builtin import Calculator
 from adapters.tools.calls import Call, Function, read_calls, write_calls
 from adapters.tools.grammar import call_grammar
-from gpt.chat.template import UntrainedMessage
 from gpt.data.formats.cells import parsed
 
 CALCULATOR = Function("calculator", Calculator.description, Calculator.parameters)
@@ -66,10 +66,8 @@ class ToolUse(Task):
     def example(self, fields: Fields) -> Example:
         functions = read_functions(fields.value("tools")) if "tools" in fields else []
         if fields.peek("messages"):
-            chat = with_answer(
-                system_in(fields) + messages_in(fields, "messages"), fields, "answer"
-            )
-            return self._chat(chat, functions, fields)
+            chat = system_in(fields) + messages_in(fields, "messages")
+            return self._chat(with_answer(chat, fields, "answer"), functions, fields)
         if functions:  # BFCL, whose key lists the values that it accepts for each argument
             ((name, accepted),) = parsed(fields.value("answer"))[0].items()
             call = Message("assistant", write_calls("", [Call(name, _first_accepted(accepted))]))
@@ -85,8 +83,7 @@ class ToolUse(Task):
         example = replace(example, prompt=with_functions(asked, functions))
         # What is scored is the last call that is trained on or, with none, the chat's end.
         for index, message in enumerate(messages):
-            is_trained = message.role == "assistant" and not isinstance(message, UntrainedMessage)
-            if is_trained and (calls := read_calls(message.content)[1]):
+            if is_trained(message) and (calls := read_calls(message.content)[1]):
                 asked, example = messages[:index], replace(example, key=Wanted(*calls[0]))
         return replace(example, query=replace(Query.of(asked, self.parse), functions=functions))
 
@@ -141,7 +138,7 @@ def _first_accepted(accepted: Mapping[str, list[Any]]) -> dict[str, Any]:
 
 
 def _matches(given: Any, wanted: Any) -> bool:
-    """As BFCL judges: "" marks an optional argument; case, spaces and punctuation do not count."""
+    """As BFCL scores: "" marks an optional argument; case, spaces and punctuation do not count."""
     if isinstance(given, dict) and isinstance(wanted, dict):
         options = {name: one if isinstance(one, list) else [one] for name, one in wanted.items()}
         return given.keys() <= options.keys() and all(

@@ -40,7 +40,7 @@ def call_grammar(functions: Sequence[Function], required: bool, parallel: bool) 
     )
 
 
-class _Spelling(SimpleNamespace):
+class _CharacterVocabulary(SimpleNamespace):
     def __call__(self, text: bytes | str) -> list[int]:
         """llguidance asks only about text that a grammar forces."""
         known = text.decode(errors="ignore") if isinstance(text, bytes) else text
@@ -53,7 +53,7 @@ def _vocabulary(tokenizer: Tokenizer) -> Any:
 
     if not isinstance(tokenizer, CharTokenizer):
         return llguidance.LLTokenizer(tokenizer.definition, eos_token=tokenizer.end_id)
-    spelling = _Spelling(
+    spelling = _CharacterVocabulary(
         vocabulary=tokenizer.vocabulary,
         tokens=[token.encode(errors="replace") for token in tokenizer.vocabulary],
         eos_token_id=tokenizer.end_id,

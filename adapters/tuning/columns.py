@@ -15,7 +15,7 @@ from gpt.errors import GraftError
 from gpt.notes import listed
 
 Values = Mapping[str, Any]
-RECORD_ERRORS = (LookupError, TypeError, ValueError, AttributeError)
+RECORD_ERRORS = (GraftError, LookupError, TypeError, ValueError, AttributeError)
 """What a task raises on a record of another shape than it expects."""
 NAME_WORDS, NAME_CHARS = 4, 40
 CLEAR_SHARE = 0.9
@@ -78,7 +78,7 @@ class ColumnChooser:
     def _example(self, record: Values, present: Columns) -> Example | None:
         try:
             example = self.task.example(Fields(record, self.columns, present, self.named))
-        except (GraftError, *RECORD_ERRORS):
+        except RECORD_ERRORS:
             return None
         return None if example.is_blank else example
 

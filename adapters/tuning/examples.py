@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from adapters.tasks import Example, Fields, Task
 from adapters.tasks.base import DESIRABLE
-from adapters.tasks.fields import watched
+from adapters.tasks.fields import WatchedRecord
 from adapters.tuning.columns import RECORD_ERRORS, ColumnChooser, ColumnUse, Layout
 from gpt.data.formats.records import Record, read_records
 from gpt.data.order import draw
@@ -89,10 +89,10 @@ class ExampleReader:
             if not may_nest:
                 yield record
                 continue
-            outer = watched(record.fields, {})
+            outer = WatchedRecord(record.fields, {})
             try:
                 inner = list(self.task.unnest(outer))
-            except (GraftError, *RECORD_ERRORS) as error:
+            except RECORD_ERRORS as error:
                 raise _placed(error, record) from None
             if len(inner) == 1 and inner[0] is outer and outer == record.fields:
                 yield record
@@ -110,7 +110,7 @@ class ExampleReader:
                         alike = [r.fields for r, k in zip(batch, keys, strict=True) if k == key]
                         layouts[key] = self._chooser.layout(alike)
                     example = self._example(record.fields, layouts[key])
-                except (GraftError, *RECORD_ERRORS) as error:
+                except RECORD_ERRORS as error:
                     raise _placed(error, record) from None
                 yield example
 

@@ -116,7 +116,7 @@ def _padded(values: Tensor, length: int, filling: int = 0) -> Tensor:
 _IDLE = Row(np.zeros(2, dtype=np.uint32), np.zeros(2, dtype=bool))
 
 
-def _apart(rows: Sequence[Row]) -> Iterator[PrefixTree]:
+def _one_tree_each(rows: Sequence[Row]) -> Iterator[PrefixTree]:
     for index in sorted(range(len(rows)), key=lambda index: -rows[index].length):
         yield PrefixTree([index], [np.arange(rows[index].length)], rows[index].length)
 
@@ -124,7 +124,7 @@ def _apart(rows: Sequence[Row]) -> Iterator[PrefixTree]:
 def prefix_trees_of(rows: Sequence[Row]) -> list[PrefixTree]:
     """Examples that begin alike go together. Windows of text stay apart, to keep one shape."""
     if all(row.trained is None for row in rows):
-        return list(_apart(rows))
+        return list(_one_tree_each(rows))
     return find_prefix_trees([row.tokens[:-1] for row in rows])
 
 
@@ -174,7 +174,7 @@ def split_evenly(rows: Sequence[Row], parts: int, most: float = math.inf) -> lis
     Rows that share a prefix stay together, unless a part would then need the memory of over
     `most` tokens. A shared token still takes up to a fifth of that, for its keys and values.
     """
-    for trees in (prefix_trees_of(rows), _apart(rows)):
+    for trees in (prefix_trees_of(rows), _one_tree_each(rows)):
         split: list[list[Row]] = [[] for _ in range(parts)]
         loads = [(0, part) for part in range(parts)]
         for tree in trees:

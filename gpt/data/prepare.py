@@ -95,7 +95,7 @@ class Preparation:
 
 
 @dataclass
-class _Parcel:
+class _Chunk:
     """Enough text to be worth a thread's time, and the place in the sources just after it."""
 
     parts_read: int
@@ -178,49 +178,49 @@ def _save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
 
 
 def _fit_characters(job: Preparation, mix: list[list[Part]]) -> Tokenizer:
+    max_characters, max_documents = job.max_tokens or np.inf, job.max_documents or np.inf
+
     def texts(parts: list[Part]) -> Iterator[str]:
         characters = documents = 0
-        for parcel in _parcels(parts, TextColumn(job.column, ignore)):
-            for piece in parcel.pieces:  # all of them, as a parcel is encoded whole
+        for chunk in _chunks(parts, TextColumn(job.column, ignore)):
+            for piece in chunk.pieces:  # all of them, as a chunk is encoded whole
                 yield piece.text
                 characters, documents = characters + len(piece.text), documents + piece.ends
-            if characters >= (job.max_tokens or np.inf) or documents >= (
-                job.max_documents or np.inf
-            ):
+            if characters >= max_characters or documents >= max_documents:
                 return
 
     return CharTokenizer.fit(text for parts in mix for text in texts(parts))
 
 
-def _parcels(
+def _chunks(
     parts: list[Part], column: TextColumn, parts_read: int = 0, pieces_read: int = 0
-) -> Iterator[_Parcel]:
+) -> Iterator[_Chunk]:
     for index in range(parts_read, len(parts)):
         skipped = pieces_read if index == parts_read else 0
-        parcel, characters = _Parcel(index, skipped), 0
+        chunk, characters = _Chunk(index, skipped), 0
         for piece in islice(read_pieces(parts[index], column), skipped, None):
-            parcel.pieces.append(piece)
-            parcel.pieces_read += 1
+            chunk.pieces.append(piece)
+            chunk.pieces_read += 1
             characters += len(piece.text)
             if characters >= PIECE_CHARS:
-                yield parcel
-                parcel, characters = _Parcel(index, parcel.pieces_read), 0
-        yield parcel
+                yield chunk
+                chunk, characters = _Chunk(index, chunk.pieces_read), 0
+        yield chunk
 
 
 def _encode_ahead(
-    parcels: Iterator[_Parcel], encode: Callable[[str], Tokens]
-) -> Iterator[tuple[_Parcel, list[Tokens]]]:
-    """Encode on every core, in order, never reading more than a few parcels ahead."""
+    chunks: Iterator[_Chunk], encode: Callable[[str], Tokens]
+) -> Iterator[tuple[_Chunk, list[Tokens]]]:
+    """Encode on every core, in order, never reading more than a few chunks ahead."""
 
-    def work(parcel: _Parcel) -> tuple[_Parcel, list[Tokens]]:
-        return parcel, [encode(piece.text) for piece in parcel.pieces]
+    def work(chunk: _Chunk) -> tuple[_Chunk, list[Tokens]]:
+        return chunk, [encode(piece.text) for piece in chunk.pieces]
 
     cores = os.cpu_count() or 1
-    pending: deque[Future[tuple[_Parcel, list[Tokens]]]] = deque()
+    pending: deque[Future[tuple[_Chunk, list[Tokens]]]] = deque()
     with ThreadPoolExecutor(cores) as pool:
-        for parcel in parcels:
-            pending.append(pool.submit(work, parcel))
+        for chunk in chunks:
+            pending.append(pool.submit(work, chunk))
             if len(pending) > 4 * cores:
                 yield pending.popleft().result()
         while pending:
@@ -278,14 +278,14 @@ def _tokenize(
     )
     start, end = (np.array(ids, np.uint32) for ids in (tokenizer.start_ids, [tokenizer.end_id]))
     written = entry.tokens
-    parcels = _parcels(parts, column, entry.parts_read, entry.pieces_read)
+    chunks = _chunks(parts, column, entry.parts_read, entry.pieces_read)
     console = Console(stderr=True)
     columns = ("tokenizing", BarColumn(), "{task.fields[tokens]:,} tokens", TimeElapsedColumn())
     with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
         task = bar.add_task("", total=1, tokens=written)
-        for parcel, encoded in _encode_ahead(parcels, tokenizer.encode_array):
+        for chunk, encoded in _encode_ahead(chunks, tokenizer.encode_array):
             arrays: dict[str, list[Tokens]] = {"train": [], "val": []}
-            for piece, text in zip(parcel.pieces, encoded, strict=True):
+            for piece, text in zip(chunk.pieces, encoded, strict=True):
                 tokens = np.concatenate([start] * piece.starts + [text] + [end] * piece.ends)
                 split = "val" if _is_held_out(piece, job.val_fraction) else "train"
                 arrays[split].append(tokens[: max_tokens - written])
@@ -296,12 +296,12 @@ def _tokenize(
                     break
             for split, new in arrays.items():
                 writer.append(split, new)
-            entry.parts_read, entry.pieces_read = parcel.parts_read, parcel.pieces_read
+            entry.parts_read, entry.pieces_read = chunk.parts_read, chunk.pieces_read
             if entry.complete:
                 break
             if writer.uncommitted >= SHARD_TOKENS:
                 writer.commit()
-            done = max(written / max_tokens, parcel.parts_read / len(parts))
+            done = max(written / max_tokens, chunk.parts_read / len(parts))
             bar.update(task, completed=done, tokens=written)
         bar.update(task, completed=1, tokens=written)
     if not written:

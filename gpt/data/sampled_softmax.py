@@ -32,8 +32,8 @@ def shortlist_size(shape: Shape, config: TrainConfig) -> int | None:
 def draw_shortlist(rows: Sequence[Row], vocabulary: int, size: int, seed: int) -> Shortlist:
     is_target = torch.zeros(vocabulary, dtype=torch.bool)
     is_target[np.concatenate([row.tokens[1:] for row in rows], dtype=np.int64)] = True
-    luck = torch.rand(vocabulary, generator=torch.Generator().manual_seed(seed))
-    tokens = (luck + 2 * is_target).topk(size).indices.sort().values
+    noise = torch.rand(vocabulary, generator=torch.Generator().manual_seed(seed))
+    tokens = (noise + 2 * is_target).topk(size).indices.sort().values
     targets = int(is_target.sum())
     stands_for = (vocabulary - targets) / (size - targets)
     return Shortlist(tokens, ~is_target[tokens] * math.log(stands_for))

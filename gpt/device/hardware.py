@@ -139,13 +139,9 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
         raise GraftError(f"unknown number format {name}: choose auto, {', '.join(DTYPES)}")
     if device.type == "cuda":
         generation, _ = torch.cuda.get_device_capability()
-        return (
-            torch.bfloat16
-            if generation >= 8
-            else torch.float16
-            if generation == 7
-            else torch.float32
-        )
+        if generation >= 8:
+            return torch.bfloat16
+        return torch.float16 if generation == 7 else torch.float32
     # Without these instructions, bf16 is emulated and many times slower than fp32.
     return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 

@@ -32,15 +32,9 @@ def stock_family(shape: Shape) -> str:
         families |= {(False, biased, biased): "llama" for biased in (False, True)}
         if family := families.get((shape.qk_norm, shape.qkv_bias, shape.bias)):
             return family
-    has_plain_heads = (
-        shape.kv_heads * shape.head_size == shape.width == shape.heads * shape.head_size
-    )
-    if (
-        style == ("learned", "layer", "gelu")
-        and shape.bias
-        and has_plain_heads
-        and not shape.qk_norm
-    ):
+    has_plain_heads = shape.heads == shape.kv_heads and shape.heads * shape.head_size == shape.width
+    has_gpt2_attention = has_plain_heads and shape.bias and not shape.qk_norm
+    if style == ("learned", "layer", "gelu") and has_gpt2_attention:
         return "gpt2"
     switches = ("positions", "norm", "ffn", "qk_norm", "qkv_bias", "bias")
     described = ", ".join(f"{name}={getattr(shape, name)}" for name in switches)
@@ -57,22 +51,18 @@ def stock_weights(model: GPT) -> dict[str, Tensor]:
 
 def _as_gpt2(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     for name in [name for name in weights if name.endswith("q_proj.weight")]:
-        layer, no_bias = (
-            name.removesuffix("q_proj.weight"),
-            weights[name].new_zeros(len(weights[name])),
-        )
+        layer = name.removesuffix("q_proj.weight")
+        no_bias = weights[name].new_zeros(len(weights[name]))
         for kind in ("weight", "bias"):
             parts = [weights.pop(f"{layer}{part}_proj.{kind}", no_bias) for part in "qkv"]
             weights[f"{layer}c_attn.{kind}"] = torch.cat(parts)
     names = {ours: theirs for theirs, ours in GPT2_NAMES.items()}
     names |= {"model": "transformer", "o_proj": "c_proj", "down_proj": "c_proj"}
-    renamed = {
-        ".".join(names.get(part, part) for part in name.split(".")): value
-        for name, value in weights.items()
-    }
-    return {
-        name: value.t().contiguous() if ".c_" in name else value for name, value in renamed.items()
-    }
+    renamed = {}
+    for ours, value in weights.items():
+        name = ".".join(names.get(part, part) for part in ours.split("."))
+        renamed[name] = value.t().contiguous() if ".c_" in name else value
+    return renamed
 
 
 def _sizes(shape: Shape) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -43,7 +43,6 @@ class DecodePass:
     def __init__(self, model: GPT, cache: KVCache, adapters: Adapters, graphed: bool) -> None:
         self.model, self.cache, self.adapters, self.graphed = model, cache, adapters, graphed
         self._eager_model, self.is_compiled = model, False
-        self._graphs: CudaGraphs | None = None
         self._recorded_on: object = None
 
     def __call__(self, tokens: list[int], ends: list[int], adapters: list[Any]) -> Tensor:
@@ -63,12 +62,12 @@ class DecodePass:
         attend = self.cache.decode(ends, length)
         return self.model(tokens[:, None], positions=ends[:, None], attend=attend)[:, 0]
 
+    @cached_property
+    def _graphs(self) -> CudaGraphs:
+        return CudaGraphs("the CUDA graph of a decoding step", self.model.dtype, self.model.device)
+
     def _replay(self, length: int, inputs: list[Tensor]) -> Tensor:
-        model, memory = self.model, (self.cache.moves, self.adapters.moves, self.is_compiled)
-        if not self._graphs:
-            self._graphs = CudaGraphs(
-                "the CUDA graph of a decoding step", model.dtype, model.device
-            )
+        memory = self.cache.moves, self.adapters.moves, self.is_compiled
         if memory != self._recorded_on:
             self._graphs.clear()
             self._recorded_on = memory
@@ -82,7 +81,9 @@ class DecodePass:
         # A twin with the same weights: prompts, which gain nothing, still go through the original.
         parts = (*model.model.layers, model.lm_head, *model.parameters())
         twin = copy.deepcopy(model, {id(part): part for part in parts})
-        twin.model.layers = nn.ModuleList(_Through(compiled, block) for block in model.model.layers)
+        twin.model.layers = nn.ModuleList(
+            _CompiledBlock(compiled, block) for block in model.model.layers
+        )
         try:
             adapters = [None] * 3 + [self.adapters.for_trial()] * 4
             fast, plain = (partial(self._trial, one, adapters) for one in (twin, model))
@@ -101,15 +102,19 @@ class DecodePass:
             logits = trial(torch.randint(model.shape.vocab_size, (7,)).tolist(), ends, adapters)
         return [logits - logits.mean(), trial.cache.memory[:, :, range(7), :, ends]]
 
+    @property
+    def is_worth_compiling(self) -> bool:
+        return self.model.shape.width > SMALL_WIDTH
+
     def use_library(self) -> None:
         """Take what a server has compiled before on this CPU, if anything: that costs no time."""
-        if not self.graphed and self.model.shape.width > SMALL_WIDTH:
+        if not self.graphed and self.is_worth_compiling:
             block = self.model.model.layers[0]
             if library_path(self.model.shape, block, self.model.dtype).exists():
                 self.compile()
 
 
-class _Through(nn.Module):
+class _CompiledBlock(nn.Module):
     def __init__(self, function: Callable[..., Tensor], block: nn.Module) -> None:
         super().__init__()
         self.forward = partial(function, block)

@@ -24,7 +24,7 @@ PASS_TOKENS = {"cpu": 1, "cuda": 512}
 """What the shortest prompt counts as: on a GPU, a pass costs its launches whatever its size."""
 CACHE_SHARE = 0.5
 """Of the memory that a model leaves. The rest is for growing, adapters, prefixes and prompts."""
-UNDISTURBED_CHUNKS = 8
+CHUNKS_WHEN_IDLE = 8
 """While nothing is being decoded, this many chunks are prefilled in one pass."""
 
 
@@ -177,7 +177,7 @@ class Engine:
     def _prefill(self, slot: int) -> int:
         """One chunk of a prompt. Returns its size."""
         generation, device = self.running[slot], self.model.device
-        most = CHUNK_TOKENS[device.type] * (1 if self._is_decoding else UNDISTURBED_CHUNKS)
+        most = CHUNK_TOKENS[device.type] * (1 if self._is_decoding else CHUNKS_WHEN_IDLE)
         start = generation.cached
         tokens = generation.window[start : start + most]
         generation.cached += len(tokens)

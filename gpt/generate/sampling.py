@@ -100,8 +100,7 @@ def choose(logits: Tensor, samplers: Sequence[Sampler]) -> list[int]:
     best, tokens = logits.max(1)
     if rows := [i for i, sampler in enumerate(samplers) if sampler.settings.temperature >= 1e-5]:
         tokens[rows] = _draw(logits[rows], [samplers[row] for row in rows])
-    chosen: list[int] = tokens.where(best.isfinite(), NO_TOKEN).tolist()
-    return chosen
+    return tokens.where(best.isfinite(), NO_TOKEN).tolist()
 
 
 def _draw(logits: Tensor, samplers: Sequence[Sampler]) -> Tensor:

@@ -171,8 +171,8 @@ class _Pending:
     out: Tensor | None = None
 
 
-class Share(nn.Module):
-    """Some of the outputs of a wider layer. The first share computes all; they go in order."""
+class OutputSlice(nn.Module):
+    """Some of the outputs of a wider layer. The first slice computes all; they go in order."""
 
     def __init__(self, whole: CompactLinear, pending: _Pending, start: int, stop: int) -> None:
         super().__init__()
@@ -190,7 +190,7 @@ class Share(nn.Module):
         return self.whole.weight[self.start : self.stop]
 
 
-def _joined(linears: list[Any], kind: Callable[[nn.Linear], CompactLinear]) -> list[Share]:
+def _joined(linears: list[Any], kind: Callable[[nn.Linear], CompactLinear]) -> list[OutputSlice]:
     """One product in place of several, since starting one costs as much as doing it."""
     ends = list(accumulate((linear.out_features for linear in linears), initial=0))
     stacked = nn.Linear(linears[0].in_features, ends[-1], bias=False, device="meta")
@@ -198,7 +198,7 @@ def _joined(linears: list[Any], kind: Callable[[nn.Linear], CompactLinear]) -> l
         values = torch.cat([getattr(linear, name) for linear in linears])
         setattr(stacked, name, nn.Parameter(values, requires_grad=False))
     whole, pending = kind(stacked), _Pending()
-    return [Share(whole, pending, start, stop) for start, stop in pairwise(ends)]
+    return [OutputSlice(whole, pending, start, stop) for start, stop in pairwise(ends)]
 
 
 class Float32Head(nn.Module):
@@ -233,6 +233,6 @@ def compact_weights(model: GPT, int8: bool, may_round: bool = False) -> None:
         for part in block.get_submodule("self_attn"), block.get_submodule("mlp"):
             linears: dict[str, Any] = {n: m for n, m in part.named_children() if "_proj" in n}
             *reading, writing = linears  # all but the last take the same input
-            shares = _joined([linears[name] for name in reading], kind)
-            for name, layer in zip(linears, [*shares, kind(linears[writing])], strict=True):
+            slices = _joined([linears[name] for name in reading], kind)
+            for name, layer in zip(linears, [*slices, kind(linears[writing])], strict=True):
                 part.set_submodule(name, layer)

@@ -1,4 +1,4 @@
-"""Who may look at whom. The model is the same in every use; only this part is swapped."""
+"""Attention kernels and masks. The model is the same in every use; only this part is swapped."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager

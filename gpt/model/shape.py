@@ -77,12 +77,9 @@ class Shape(Section):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, keys: Any) -> Any:
-        is_dict = isinstance(keys, dict)
-        return (
-            {k: v for k, v in keys.items() if k not in DERIVED or v is not None}
-            if is_dict
-            else keys
-        )
+        if not isinstance(keys, dict):
+            return keys
+        return {k: v for k, v in keys.items() if k not in DERIVED or v is not None}
 
     @model_validator(mode="after")
     def _derive_sizes(self) -> Self:

@@ -15,7 +15,9 @@ from torch.nn.attention.varlen import varlen_attn
 from gpt.model.shape import Shape
 
 OPTIONS: dict[str, Any] = {"window_size": (-1, 0)}  # causal; the last query sees the last key
-if "enable_gqa" in inspect.signature(varlen_attn).parameters:  # torch 2.11 needs no leave for it
+if (
+    "enable_gqa" in inspect.signature(varlen_attn).parameters
+):  # torch 2.11 allows it without this flag
     OPTIONS["enable_gqa"] = True
 FEWEST_SEQUENCES = 16
 

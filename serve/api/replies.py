@@ -90,9 +90,8 @@ class Reply:
                 yield self._body({"content": text[sent:shown]}, "delta")
                 sent = shown
         rest = self._message(self.answer.generation.text[sent:])
-        yield self._body(
-            {key: value for key, value in rest.items() if value}, "delta", is_last=True
-        )
+        filled = {key: value for key, value in rest.items() if value}
+        yield self._body(filled, "delta", is_last=True)
         if include_usage:
             yield self.heading | {"choices": [], "usage": self._usage()}
 

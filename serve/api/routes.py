@@ -3,7 +3,6 @@
 import asyncio
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import ValidationError
@@ -40,13 +39,6 @@ STREAM_HEADERS = [
 ]
 
 
-class PreparedRequest(NamedTuple):
-    body: Body
-    route: Route
-    request: Request
-    exchange: Exchange | None
-
-
 def _refusal_of(error: GraftError) -> Response:
     status, code = STATUSES.get(type(error), (400, None))
     return refusal(status, str(error), code)
@@ -60,7 +52,7 @@ class Completions:
     worker: Worker
     kind: type[ChatBody] | type[CompletionBody]
 
-    def _prepare(self, content: bytes) -> PreparedRequest:
+    def _prepare(self, content: bytes) -> tuple[Body, Route, Request, Exchange | None]:
         """In a thread: routing, searching and tokenizing take time."""
         try:
             body = self.kind.model_validate_json(content)
@@ -72,13 +64,13 @@ class Completions:
         messages, functions = body.conversation(), body.functions()
         texts = [*(content for _, content in messages), *(one.describe() for one in functions)]
         check_size(texts, MAX_CHARS_PER_TOKEN * engine.context)
-        asked = Query.of(messages, lambda text: {"text": text}).inputs["text"]
+        asked = Query.of(messages).inputs["text"]
         route = catalog.pick(body.model, asked, catalog.index is not None, bool(functions))
         served = catalog.models[route.name]
         sampling = body.sampling(served)
         if isinstance(body, CompletionBody) and body.model != AUTO:
             prompt = continuation_prompt(engine.tokenizer, asked)
-            return PreparedRequest(body, route, Request(prompt, sampling, served.adapter), None)
+            return body, route, Request(prompt, sampling, served.adapter), None
         task = served.task
         if functions and not (task and task.uses_tools):  # any model can be held to a schema
             task = load_task("tools")
@@ -88,7 +80,7 @@ class Completions:
             is_parallel = body.parallel_tool_calls is not False
             query = replace(query, must_call=body.must_call, parallel_calls=is_parallel)
         exchange = Exchange(engine, served, query, sampling, task)
-        return PreparedRequest(body, route, replace(exchange.request(), slide=False), exchange)
+        return body, route, replace(exchange.request(), slide=False), exchange
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -116,9 +108,8 @@ class Completions:
 
 async def _stream(reply: Reply, body: Body, send: Send) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-    async for event in reply.events(
-        bool(body.stream_options and body.stream_options.include_usage)
-    ):
+    include_usage = bool(body.stream_options and body.stream_options.include_usage)
+    async for event in reply.events(include_usage):
         await send({"type": "http.response.body", "body": event.encode(), "more_body": True})
     await send({"type": "http.response.body"})
 
@@ -145,12 +136,12 @@ def api_routes(watcher: AdapterWatcher, worker: Worker) -> list[routing.BaseRout
     async def metrics(_: requests.Request) -> Response:
         return Response(generate_latest(worker.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    posts = {"/v1/chat/completions": ChatBody, "/v1/completions": CompletionBody}
+    def post(path: str, kind: type[ChatBody | CompletionBody]) -> routing.Route:
+        return routing.Route(path, Completions(watcher, worker, kind), methods=["POST"])
+
     return [
-        *(
-            routing.Route(path, Completions(watcher, worker, kind), methods=["POST"])  # type: ignore[arg-type]
-            for path, kind in posts.items()
-        ),
+        post("/v1/chat/completions", ChatBody),
+        post("/v1/completions", CompletionBody),
         routing.Route("/v1/models", partial(_models, watcher)),
         routing.Route("/v1/models/{name}", partial(_models, watcher)),
         routing.Route("/v1/{rest:path}", refusal(404, "there is no such endpoint")),

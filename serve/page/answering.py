@@ -50,16 +50,14 @@ class Visit:
         route = self.catalog.pick(name, turn.question, search is not None)
         turn.name, turn.route = route.name, route if name == AUTO else None
         served = self.catalog.models[route.name]
-        history = [
-            message
-            for old in self.earlier
-            if old.name == turn.name and old.answer and served.task and served.task.conversational
-            for message in (
-                Message("user", old.question),
-                *old.steps,
-                Message("assistant", old.answer),
-            )
-        ]
+        history: list[Message] = []
+        for old in self.earlier:
+            if old.name == turn.name and old.answer and served.task and served.task.conversational:
+                history += (
+                    Message("user", old.question),
+                    *old.steps,
+                    Message("assistant", old.answer),
+                )
         query = Query(inputs or served.parse(turn.question), history, search=search)
         sampling = served.sampling_with(**self.settings)
         query = with_installed_tools(query, served)

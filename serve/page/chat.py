@@ -106,6 +106,11 @@ class ChatTab:
         texts = [sample.get(box.name, "") for box in self._inputs(name)]
         return [""] * (len(self.boxes) - len(texts)) + texts
 
+    def visit(self, given: dict[Any, Any], request: gr.Request) -> Visit:
+        settings, document = self.sampling.read(given), given[self.document.index]
+        catalog, earlier = self.watcher.catalog, given.get(self.turns, ())
+        return Visit(catalog, self.worker, request.session_hash, settings, earlier, document)
+
     async def _answer(
         self, given: dict[Any, Any], request: gr.Request
     ) -> AsyncIterator[tuple[Any, ...]]:
@@ -113,21 +118,12 @@ class ChatTab:
         wanted = self._inputs(name)
         boxes = zip(wanted, self.boxes[-len(wanted) :], strict=True)
         inputs = {one.name: given[box] or "" for one, box in boxes}
-        settings, document = self.sampling.read(given), given[self.document.index]
-        visit = Visit(
-            self.watcher.catalog, self.worker, request.session_hash, settings, earlier, document
-        )
         turn, main_box = Turn(_joined(inputs)), gr.update(value="")
-        turns = [*earlier, turn]
+        turns, visit = [*earlier, turn], self.visit(given, request)
+        answering = visit.answer(turn, name, None if name == AUTO else inputs)
         with shown_errors():
-            async with aclosing(
-                visit.answer(turn, name, None if name == AUTO else inputs)
-            ) as changes:
+            async with aclosing(answering) as changes:
                 async for _ in changes:
-                    yield (
-                        turns,
-                        views.chat(turns),
-                        views.status(turn) + views.sources(turn),
-                        main_box,
-                    )
+                    status = views.status(turn) + views.sources(turn)
+                    yield turns, views.chat(turns), status, main_box
                     main_box = gr.skip()  # the visitor may be typing the next message

@@ -14,7 +14,7 @@ from adapters.answering.catalog import AUTO
 from gpt.errors import GraftError
 from serve.hot_swap import AdapterWatcher
 from serve.page import views
-from serve.page.answering import Turn, Visit, side_by_side
+from serve.page.answering import Turn, side_by_side
 from serve.page.chat import ChatTab
 from serve.page.controls import QUIET, shown_errors
 from serve.worker import MAX_WAITING, Worker
@@ -44,14 +44,11 @@ class CompareTab:
         stop.click(None, cancels=comparing)
 
     async def _compare(self, given: dict[Any, Any], request: gr.Request) -> AsyncIterator[str]:
-        chat, turns = self.chat, [Turn(given[self.text] or "", name) for name in given[self.chosen]]
+        turns = [Turn(given[self.text] or "", name) for name in given[self.chosen]]
         with shown_errors():
             if not 0 < len(turns) <= MAX_COMPARED:
                 raise GraftError(f"pick from 1 to {MAX_COMPARED} adapters")
-        settings, document = chat.sampling.read(given), given[chat.document.index]
-        visit = Visit(
-            chat.watcher.catalog, chat.worker, request.session_hash, settings, document=document
-        )
+        visit = self.chat.visit(given, request)
         answers = [visit.answer(turn, turn.name) for turn in turns]
         running = side_by_side(answers, lambda i, error: turns[i].remarks.append(str(error)))
         async with aclosing(running) as changes:
@@ -76,10 +73,8 @@ def build_page(watcher: AdapterWatcher, worker: Worker, note: str) -> gr.Blocks:
             names = catalog.names
             lost: dict[str, Any] = {} if picked in names else {"value": AUTO}
             kept = [name for name in chosen if name in names]
-            picker, ticks = (
-                gr.update(choices=names, **lost),
-                gr.update(choices=names[1:], value=kept),
-            )
+            picker = gr.update(choices=names, **lost)
+            ticks = gr.update(choices=names[1:], value=kept)
             return catalog.version, picker, ticks, views.cards(catalog)
 
         gr.on(

@@ -24,9 +24,8 @@ def _reply(turn: Turn) -> str:
             continue
         lines.append(escape(text if calls else content))
         for name, arguments in calls:
-            lines.append(
-                f"<kbd>{escape(f'{name} {json.dumps(arguments, ensure_ascii=False)}')}</kbd>"
-            )
+            call = f"{name} {json.dumps(arguments, ensure_ascii=False)}"
+            lines.append(f"<kbd>{escape(call)}</kbd>")
     return "\n".join(filter(None, lines))
 
 
@@ -42,9 +41,11 @@ def chat(turns: Sequence[Turn]) -> list[dict[str, str]]:
 def status(turn: Turn) -> str:
     who = f"<b>{escape(turn.name)}</b>"
     if route := turn.route:
-        sureness = f"{route.confidence:.0%}"
+        confidence = f"{route.confidence:.0%}"
         who += (
-            f" (auto was unsure: {sureness})" if route.is_fallback else f" (auto: {sureness} sure)"
+            f" (auto was unsure: {confidence})"
+            if route.is_fallback
+            else f" (auto: {confidence} sure)"
         )
     speed = [f"{turn.tokens} tokens", f"{turn.tokens_per_second:.0f} tokens/s"] * bool(turn.tokens)
     return f"<p class=aside>{' · '.join([who, *speed, *map(escape, turn.remarks)])}</p>"
@@ -81,9 +82,8 @@ def _curve(rows: Sequence[dict[str, Any]]) -> str:
 
     def place(tokens: float, loss: float) -> tuple[float, float]:
         height = (high - loss) / (high - low or 1)
-        return round(4 + tokens / end * (CURVE_WIDTH - 8), 1), round(
-            4 + height * (CURVE_HEIGHT - 8), 1
-        )
+        x, y = 4 + tokens / end * (CURVE_WIDTH - 8), 4 + height * (CURVE_HEIGHT - 8)
+        return round(x, 1), round(y, 1)
 
     thinned = series["loss"][:: 1 + len(series["loss"]) // CURVE_WIDTH]
     line = " ".join("{},{}".format(*place(*point)) for point in thinned)

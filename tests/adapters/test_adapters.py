@@ -239,7 +239,7 @@ def test_columns_that_were_named_for_training_are_the_ones_that_eval_scores(tmp_
     ]
     keys = [f"data.path={write_jsonl(tmp_path / 'a.jsonl', records)}", f"model.base={base}"]
     run = run_sft(tmp_path / "run", *keys, "data.columns.answer=Our Reply")
-    assert {e.answers[0] for e in Evaluation("qa", str(run / "test.jsonl")).examples} == {"new"}
+    assert {e.answers[0] for e in Evaluation("qa", str(run / "test.jsonl")).selection[0]} == {"new"}
 
 
 def test_a_dry_run_shows_the_trained_tokens_and_writes_nothing(graft, tmp_path, sft_keys):

@@ -152,14 +152,14 @@ def test_a_limit_is_met_among_many_unusable_examples_and_placeholders(load, monk
 def test_a_stream_gives_its_first_examples_and_is_read_no_further(tmp_path, monkeypatch):
     path = write_jsonl(tmp_path / "a.jsonl", [*SORTED, {"broken": 1}])
     monkeypatch.setattr("adapters.tuning.examples.find_parts", lambda *_: [File(path)])
-    examples = Evaluation("qa", "hf:owner/name", limit=6).examples
+    examples = Evaluation("qa", "hf:owner/name", limit=6).selection[0]
     assert [example.record for example in examples] == SORTED[:6]
 
 
 def test_evaluation_samples_too_and_counts_the_rows_that_it_leaves_out(graft, tmp_path, base):
     unusable = [SORTED[0] | {"answer": ""}] * 2 + [SORTED[0] | {"label": False}]
     path = write_jsonl(tmp_path / "a.jsonl", SORTED + unusable)
-    examples = Evaluation("qa", str(path), limit=120).examples
+    examples = Evaluation("qa", str(path), limit=120).selection[0]
     assert set(Counter(example.passage for example in examples).values()) == {4}
     assert len({example.answers[0] for example in examples}) == 4
     scores = json.loads(graft("eval", base, "--task=qa", "--data", path, "--limit=1", "--json")[1])

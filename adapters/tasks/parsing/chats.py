@@ -179,11 +179,7 @@ def with_answer(messages: list[Message], fields: Fields, name: str) -> list[Mess
         fields.ignored.append(f"the last answer of the chat, for {fields.column(name)}")
     # A side of a pair often repeats the prompt, with or without its system message.
     if answer and answer[0].role in ("system", "user"):
-        if any(
-            message.content and message not in answer
-            for message in asked
-            if message.role != "system"
-        ):
+        if any(m.content and m not in answer for m in asked if m.role != "system"):
             fields.ignored.append(f"the prompt, for the one in {fields.column(name)}")
         asked = [message for message in asked if message.role == "system" and message not in answer]
     return asked + answer
@@ -192,11 +188,9 @@ def with_answer(messages: list[Message], fields: Fields, name: str) -> list[Mess
 def last_exchange(messages: Sequence[Message], fields: Fields) -> Example:
     """Up to the last answer that is to be learned. Earlier ones stay in the prompt."""
     kept, is_marked = list(messages), False
-    while kept and not (
-        kept[-1].role == "assistant" and kept[-1].content and _is_trained(kept[-1])
-    ):
+    while kept and not (is_trained(kept[-1]) and kept[-1].content):
         last = kept.pop()
-        is_marked |= last.role == "assistant" and not _is_trained(last)
+        is_marked |= last.role == "assistant" and not is_trained(last)
     if not any(role == "user" and content for role, content in kept):
         return Example([], [], is_undesirable=is_marked)
     if any(content for _, content in messages[len(kept) :]):
@@ -204,8 +198,8 @@ def last_exchange(messages: Sequence[Message], fields: Fields) -> Example:
     return Example(kept[:-1], [kept[-1].content])
 
 
-def _is_trained(message: Message) -> bool:
-    return not isinstance(message, UntrainedMessage)
+def is_trained(message: Message) -> bool:
+    return message.role == "assistant" and not isinstance(message, UntrainedMessage)
 
 
 def read_functions(tools: Any) -> list[Function]:

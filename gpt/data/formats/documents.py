@@ -32,9 +32,8 @@ def is_plain_text(part: Part) -> bool:
 def read_pieces(part: Part, column: TextColumn | None = None) -> Iterator[Piece]:
     """Each record is a document, and so is any other file. Blank ones are skipped."""
     if isinstance(part, File) and part.format not in RECORD_FORMATS:
-        yield from _cut(
-            _blocks_of_file(part) if is_plain_text(part) else _blocks(markup_text(part))
-        )
+        blocks = _blocks_of_file(part) if is_plain_text(part) else _blocks(markup_text(part))
+        yield from _cut(blocks)
         return
     column = column or TextColumn()
     for _, text in column.texts(read_records(part, column.names, column.notify), str(part)):

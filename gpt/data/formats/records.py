@@ -22,6 +22,10 @@ MAX_RECORD_CHARS = 2**28
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
 
 
+Values = Iterator[tuple[str, Any]]
+"""What a file holds, each with its position there."""
+
+
 class MissingColumnError(GraftError):
     pass
 
@@ -76,7 +80,7 @@ def read_records(part: Part, columns: Collection[str], notify: Notify = note) ->
         yield Record(place, fields)
 
 
-def _numbered(unit: str, values: Any) -> Iterator[tuple[str, Any]]:
+def _numbered(unit: str, values: Any) -> Values:
     return ((f"{unit} {number}", value) for number, value in enumerate(values, 1))
 
 
@@ -131,9 +135,7 @@ def _invalid_json(error: json.JSONDecodeError, file: File, line: int, start: int
     return GraftError(f"{file}, line {found}: not valid JSON ({error.msg}, near {near!r}{within})")
 
 
-def _json_records(
-    file: File, columns: Collection[str], notify: Notify
-) -> Iterator[tuple[str, Any]]:
+def _json_records(file: File, columns: Collection[str], notify: Notify) -> Values:
     may_wrap = file.format == ".json"
     for line, value in _json_values(file):
         # As in SQuAD: {"version": ..., "data": [...]}
@@ -159,9 +161,7 @@ def _parquet_rows(file: File) -> Iterator[dict[str, Any]]:
         raise GraftError(f"{file} cannot be read as Parquet: {error}") from None
 
 
-def _delimited_rows(
-    file: File, columns: Collection[str], notify: Notify
-) -> Iterator[tuple[str, Any]]:
+def _delimited_rows(file: File, columns: Collection[str], notify: Notify) -> Values:
     delimiters = "\t,;|" if file.format == ".tsv" else ",;\t|"
     with reading(file) as text:
         lines = (line.removeprefix("\ufeff") for line in _lines(text, file))
@@ -170,9 +170,7 @@ def _delimited_rows(
         yield from _table_rows(table, file, "line", columns, notify)
 
 
-def _workbook_rows(
-    file: File, columns: Collection[str], notify: Notify
-) -> Iterator[tuple[str, Any]]:
+def _workbook_rows(file: File, columns: Collection[str], notify: Notify) -> Values:
     missing, is_read = [], False
     for name, rows in read_sheets(file):
         table = sheet_table(rows, partial(_is_among, columns))
@@ -194,7 +192,7 @@ def _is_among(columns: Collection[str], cell: str) -> bool:
 
 def _table_rows(
     table: Table, file: File, unit: str, columns: Collection[str], notify: Notify
-) -> Iterator[tuple[str, Any]]:
+) -> Values:
     if table.title and not table.header:
         raise MissingColumnError(
             f"{file} has no header with any of the columns {', '.join(columns)}: "

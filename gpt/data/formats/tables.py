@@ -148,10 +148,9 @@ def delimited_table(
 
 
 def _top_rows(top: list[str], delimiter: str) -> list[Row]:
-    rows = []
+    rows: list[Row] = []
     with suppress(TableError):  # the real reading reports it, if this is the delimiter
-        for row in _quoted_rows(top, 1, delimiter, is_spaced=True, strict=False):
-            rows.append(row)
+        rows.extend(_quoted_rows(top, 1, delimiter, is_spaced=True, strict=False))
     return rows
 
 

@@ -35,7 +35,7 @@ class HubShard:
                     yield row
                 return
             except Exception as error:  # datasets passes on whatever its readers raise
-                if waited >= PATIENCE_SECONDS or not _may_pass(error):
+                if waited >= PATIENCE_SECONDS or not _is_transient(error):
                     raise GraftError(f"streaming {self} failed: {_explain(error)}") from error
                 wait = min(waited + FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS)
                 note(f"streaming {self} is held up ({type(error).__name__}); next try in {wait} s")
@@ -67,7 +67,7 @@ def _status(error: Exception) -> int | None:
     return next(filter(None, (getattr(reply, "status_code", None) for reply in replies)), None)
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     if status := _status(error):
         return status in (408, 429) or status >= 500
     # datasets turns the HTTP client's network errors into ConnectionError.
