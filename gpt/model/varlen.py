@@ -15,9 +15,7 @@ from torch.nn.attention.varlen import varlen_attn
 from gpt.model.shape import Shape
 
 OPTIONS: dict[str, Any] = {"window_size": (-1, 0)}  # causal; the last query sees the last key
-if (
-    "enable_gqa" in inspect.signature(varlen_attn).parameters
-):  # torch 2.11 allows it without this flag
+if "enable_gqa" in inspect.signature(varlen_attn).parameters:  # torch 2.11 needs no flag for it
     OPTIONS["enable_gqa"] = True
 FEWEST_SEQUENCES = 16
 
