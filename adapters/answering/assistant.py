@@ -1,9 +1,11 @@
 """One base model in memory, with its engine and its adapters."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
 
 from adapters.answering.routing import Profile, read_profile
 from adapters.lora.multi_lora import LoadedAdapter, MultiLora
@@ -20,6 +22,7 @@ from gpt.model.transformer import GPT
 from gpt.tokenizer import Tokenizer
 
 BASE = "base"
+_SAMPLING = TypeAdapter(Sampling)
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,14 @@ class ServedModel:
         """The task's defaults, changed by the settings that are not None."""
         if unknown := settings.keys() - (known := vars(self.sampling)).keys():
             raise GraftError(f"{min(unknown)} is not one of {', '.join(known)}")
-        return replace(self.sampling, **{k: v for k, v in settings.items() if v is not None})
+        given = {name: value for name, value in settings.items() if value is not None}
+        if isinstance(given.get("stop"), str):
+            given["stop"] = [given["stop"]]
+        try:
+            return _SAMPLING.validate_python(known | given)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise GraftError(f"{problem['loc'][0]}: {problem['msg']}") from None
 
     def parse(self, text: str) -> dict[str, str]:
         return self.task.parse(text) if self.task else {"text": text}
@@ -71,20 +81,18 @@ class Assistant:
         """For `scoring`, `auto` computes in fp32: 16 bits move an accuracy by tenths of a point."""
         device, is_exact = default_device(), scoring and dtype == "auto"
         dtype = "float32" if is_exact else dtype
-        self.stored, self.int8 = open_model(model), int8
-        self.tokenizer = self.stored.tokenizer
-        self.model = self.stored.load(pick_dtype(dtype, device))
+        stored, self.int8 = open_model(model), int8
+        self.tokenizer = stored.tokenizer
+        self.model = stored.load(pick_dtype(dtype, device))
         size = sum(weight.nbytes for weight in self.model.parameters())
         if is_exact and device.type == "cuda" and size > free_memory(device) / 2:
             narrow_weights(self.model)
         self.model.to(device)
-        self.identities = self.stored.identities  # read now: a run may replace the files
+        self.identities = stored.identities  # read now: a run may replace the files
         may_round = dtype == "auto"  # to fp16, three bits finer than what `auto` takes on a GPU
         self.engine, self.multi_lora = start_engine(self.model, self.tokenizer, int8, may_round)
         self.engine.decode.use_library()
-        self.base = ServedModel(
-            read_manifest(self.stored.folder), None, read_profile(self.stored.folder)
-        )
+        self.base = ServedModel(read_manifest(stored.folder), None, read_profile(stored.folder))
 
     def load_adapter(self, adapter: str | Path | None) -> ServedModel:
         """An adapter, checked against this base; None stands for the model itself."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ PASS_TOKENS = {"cpu": 1, "cuda": 512}
 """What the shortest prompt counts as: on a GPU, a pass costs its launches whatever its size."""
 CACHE_SHARE = 0.5
 """Of the memory that a model leaves. The rest is for growing, adapters, prefixes and prompts."""
-UNDISTURBED_CHUNKS = 8
+CHUNKS_WHEN_IDLE = 8
 """While nothing is being decoded, this many chunks are prefilled in one pass."""
 
 
@@ -73,21 +73,23 @@ class Engine:
 
     def complete(self, requests: Iterable[Request]) -> list[Generation]:
         generations = [self.submit(request) for request in requests]
-        deque(self.steps(), maxlen=0)
+        deque(self.steps([*self.running, *self.waiting]), maxlen=0)
         return generations
 
-    def steps(self) -> Iterator[None]:
-        """Until all is answered. If the caller gives up, so do the requests."""
+    def steps(self, generations: Sequence[Generation]) -> Iterator[None]:
+        """Until these are finished. If the caller gives up, they are cancelled, and no others."""
         try:
-            with progress_bar(len(self.waiting), "answers") as bar:
-                while self.busy:
+            with progress_bar(len(generations), "answers") as bar:
+                while left := sum(not generation.finish_reason for generation in generations):
+                    bar.update(len(generations) - left - bar.n)
                     self.step()
                     yield
-                    bar.update(bar.total - len(self.waiting) - len(self.running) - bar.n)
-        finally:
-            self.running += self.waiting
-            self.waiting.clear()
+        except (Exception, KeyboardInterrupt):  # the step may be half done
             self.abandon_running()
+            raise
+        finally:
+            for generation in generations:
+                generation.cancelled = not generation.finish_reason
 
     @torch.no_grad()
     def step(self) -> None:
@@ -175,7 +177,7 @@ class Engine:
     def _prefill(self, slot: int) -> int:
         """One chunk of a prompt. Returns its size."""
         generation, device = self.running[slot], self.model.device
-        most = CHUNK_TOKENS[device.type] * (1 if self._is_decoding else UNDISTURBED_CHUNKS)
+        most = CHUNK_TOKENS[device.type] * (1 if self._is_decoding else CHUNKS_WHEN_IDLE)
         start = generation.cached
         tokens = generation.window[start : start + most]
         generation.cached += len(tokens)
