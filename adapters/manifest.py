@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from gpt.chat.template import ChatTemplate
-from gpt.storage.files import DamagedFileError, read_versioned, write_versioned
+from gpt.storage.files import read_record, write_versioned
 
 FORMAT_VERSION = 1
 MANIFEST_FILE, ROUTING_FILE = "graft-tuning.json", "graft-routing.json"
@@ -32,10 +32,5 @@ def template_of(manifest: Manifest | None) -> ChatTemplate:
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    if not (path := folder / MANIFEST_FILE).exists():
-        return None
-    content = read_versioned(path, FORMAT_VERSION)
-    try:
-        return Manifest(template=ChatTemplate(**content.pop("template")), **content)
-    except (KeyError, TypeError) as error:
-        raise DamagedFileError(f"{path} is damaged: {error}") from None
+    path = folder / MANIFEST_FILE
+    return read_record(path, FORMAT_VERSION, Manifest) if path.exists() else None

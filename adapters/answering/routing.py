@@ -12,21 +12,23 @@ from bisect import bisect
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Annotated, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+from pydantic import Field
 
 from adapters.manifest import ROUTING_FILE
 from adapters.tasks import Example, Task, load_task
 from adapters.tasks.parsing.questions import SIGN_OFF_CHARS, find_question, is_spoken
-from gpt.storage.files import DamagedFileError, read_versioned, write_versioned
+from gpt.storage.files import read_record, write_versioned
 
 FORMAT_VERSION = 1
 MAX_EXAMPLES = 5000
 LENGTHS = (100, 200, 350)
 """In characters."""
 FORMS = (len(LENGTHS) + 1, 4, 4)
+FORM_COUNT = int(np.prod(FORMS))
 EDGE_CHARS = 160
 BUCKETS, MIN_TEXTS = 1024, 5
 """Words are hashed into few buckets, and rare ones forgotten, so no text can be read back."""
@@ -35,6 +37,8 @@ STRAY_CUE = 0.01
 WORDS_FOR_TASK, WORDS_FOR_ADAPTER = 2, 20
 """How many average words of a text count as evidence."""
 SURE = 0.6
+Count = Annotated[int, Field(ge=0, lt=2**32)]
+FormCounts = Annotated[list[Count], Field(min_length=FORM_COUNT, max_length=FORM_COUNT)]
 
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n+")
 
@@ -65,10 +69,10 @@ def _buckets(text: str) -> list[int]:
 class Profile:
     """What an adapter's prompts look like when people type them."""
 
-    forms: list[int]
-    cued_forms: list[int]
+    forms: FormCounts
+    cued_forms: FormCounts
     """Those of the texts that have the task's cue, which `forms` leaves out."""
-    words: list[int]
+    words: Annotated[list[Count], Field(min_length=BUCKETS, max_length=BUCKETS)]
 
     @classmethod
     def of(cls, task: Task, examples: Iterable[Example]) -> Self:
@@ -90,16 +94,8 @@ class Profile:
 
 
 def read_profile(folder: Path) -> Profile | None:
-    if not (path := folder / ROUTING_FILE).exists():
-        return None
-    try:
-        profile = Profile(**read_versioned(path, FORMAT_VERSION))
-        sizes = [np.array(counts, np.uint32).shape for counts in asdict(profile).values()]
-        if sizes != [(np.prod(FORMS),), (np.prod(FORMS),), (BUCKETS,)]:
-            raise ValueError("it has the wrong number of counts")
-    except (TypeError, ValueError, OverflowError) as error:
-        raise DamagedFileError(f"{path} is damaged: {error}") from None
-    return profile
+    path = folder / ROUTING_FILE
+    return read_record(path, FORMAT_VERSION, Profile) if path.exists() else None
 
 
 class Route(NamedTuple):
@@ -127,7 +123,7 @@ class Router:
         self.names, self.fallback = list(profiles), fallback
         self.tasks = np.array([task for task, _ in profiles.values()] + [""])
         # A last row, which expects nothing in particular, wins the texts that fit no adapter.
-        anything = Profile([1] * int(np.prod(FORMS)), [0] * int(np.prod(FORMS)), [1] * BUCKETS)
+        anything = Profile([1] * FORM_COUNT, [0] * FORM_COUNT, [1] * BUCKETS)
         known = [profile for _, profile in profiles.values()] + [anything]
         self.words = _log_shares([profile.words for profile in known], 0.2)
         plain, cued = [p.forms for p in known], [p.cued_forms for p in known]

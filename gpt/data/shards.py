@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from gpt.data.sources.parts import find_files, is_remote
 from gpt.errors import GraftError
 from gpt.notes import Notify, note
-from gpt.storage.files import DamagedFileError, digest, read_versioned, write_versioned
+from gpt.storage.files import digest, read_record, write_versioned
 from gpt.tokenizer import DESCRIPTION_FILE, CharTokenizer, Tokenizer, load_tokenizer
 
 FORMAT_VERSION = 2
@@ -121,17 +121,7 @@ class ShardManifest:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        content = read_versioned(folder / MANIFEST_FILE, FORMAT_VERSION)
-        try:
-            for source in content["sources"]:
-                for split in ("train", "val"):
-                    source[split] = [Shard(**shard) for shard in source[split]]
-            sources = [SourceEntry(**entry) for entry in content.pop("sources")]
-            return cls(sources=sources, **content)
-        except (KeyError, TypeError):
-            raise DamagedFileError(
-                f"{folder / MANIFEST_FILE} is damaged, or was not written by Graft"
-            ) from None
+        return read_record(folder / MANIFEST_FILE, FORMAT_VERSION, cls)
 
     @property
     def is_complete(self) -> bool:

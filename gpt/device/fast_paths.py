@@ -14,7 +14,7 @@ from torch import Tensor
 
 Trial = Callable[[], Sequence[Tensor]]
 """Gives a value, and then its gradients or whatever else it has changed."""
-TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.int8: 0.15}
 """Relative errors that another order of rounding stays well below."""
 logger = logging.getLogger(__name__)
 

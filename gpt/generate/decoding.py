@@ -12,11 +12,11 @@ from gpt.device.cuda_graphs import CudaGraphs
 from gpt.device.fast_paths import matches_plain
 from gpt.generate.compiling import AheadOfTime, just_in_time, library_path
 from gpt.generate.kv_cache import KVCache, power_of_two
-from gpt.generate.weights import SMALL_WIDTH
+from gpt.generate.weights import SMALL_WIDTH, PackedInt8Linear
 from gpt.model.attention import changing_shapes
 from gpt.model.transformer import GPT
 
-MIN_GRAPH_LENGTH = 128
+MIN_GRAPH_LENGTH, TRIAL_LAYERS = 128, 2
 
 
 class Adapters:
@@ -78,17 +78,17 @@ class DecodePass:
         """Compile one block, for all layers and with every size of a batch left open."""
         model = self._eager_model
         compiled = just_in_time() if self.graphed else AheadOfTime(model.shape)
-        # A twin with the same weights: prompts, which gain nothing, still go through the original.
-        parts = (*model.model.layers, model.lm_head, *model.parameters())
-        twin = copy.deepcopy(model, {id(part): part for part in parts})
-        twin.model.layers = nn.ModuleList(
-            _CompiledBlock(compiled, block) for block in model.model.layers
-        )
+        blocks = list(model.model.layers)
+        fast_blocks: list[nn.Module] = [_CompiledBlock(compiled, block) for block in blocks]
         try:
             adapters = [None] * 3 + [self.adapters.for_trial()] * 4
-            fast, plain = (partial(self._trial, one, adapters) for one in (twin, model))
-            if matches_plain("the compiled decoding step", fast, plain, model.dtype, model.device):
-                self.model, self.is_compiled = twin, True
+            # Through all layers, 16-bit rounding alone would grow past any useful tolerance.
+            shallow = (_twin(model, layers[:TRIAL_LAYERS]) for layers in (fast_blocks, blocks))
+            fast, plain = (partial(self._trial, one, adapters) for one in shallow)
+            rounds_inputs = any(isinstance(part, PackedInt8Linear) for part in model.modules())
+            coarsest = torch.int8 if rounds_inputs else model.dtype
+            if matches_plain("the compiled decoding step", fast, plain, coarsest, model.device):
+                self.model, self.is_compiled = _twin(model, fast_blocks), True
         finally:
             self.adapters.select_for_all(None)
 
@@ -112,6 +112,15 @@ class DecodePass:
             block = self.model.model.layers[0]
             if library_path(self.model.shape, block, self.model.dtype).exists():
                 self.compile()
+
+
+def _twin(model: GPT, blocks: list[nn.Module]) -> GPT:
+    """With the same weights. Prompts, which gain nothing, still go through the original."""
+    parts = (*model.model.layers, model.lm_head, *model.parameters())
+    twin = copy.deepcopy(model, {id(part): part for part in parts})
+    twin.model.layers = nn.ModuleList(blocks)
+    twin.shape = model.shape.model_copy(update={"layers": len(blocks)})
+    return twin
 
 
 class _CompiledBlock(nn.Module):

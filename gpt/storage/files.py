@@ -8,11 +8,12 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from gpt.errors import GraftError
 
 LOCK_FILE = ".graft-lock"
+T = TypeVar("T")
 
 
 def cache_dir() -> Path:
@@ -104,6 +105,16 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
             f"{path} has format version {found} and this Graft reads up to {version}: upgrade Graft"
         )
     return content
+
+
+def read_record(path: Path, version: int, kind: type[T]) -> T:
+    """A versioned file as the dataclass that it was written from."""
+    from pydantic import TypeAdapter, ValidationError
+
+    try:
+        return TypeAdapter(kind).validate_python(read_versioned(path, version))
+    except ValidationError:
+        raise DamagedFileError(f"{path} is damaged, or was not written by Graft") from None
 
 
 def _acquire(lock: IO[str], folder: Path, wait: bool) -> bool:

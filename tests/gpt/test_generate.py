@@ -237,3 +237,17 @@ def test_requests_wait_for_room_in_the_cache_and_still_get_their_tokens():
         assert engine.cache.bytes_for(1, 1) <= engine.cache_budget
     assert most == 4
     assert [a.tokens for a in answers] == [greedy_without_cache(model, p, 6) for p in prompts]
+
+
+@pytest.mark.parametrize(("error", "is_trusted"), [(2**-7, True), (0.3, False)])
+def test_a_deep_model_keeps_its_compiled_step_if_only_the_rounding_differs(
+    monkeypatch, error, is_trusted
+):
+    def compiled(block, *inputs):
+        out = block(*inputs)
+        return out * (1 + error * torch.randn_like(out))
+
+    monkeypatch.setattr("gpt.generate.decoding.AheadOfTime", lambda _: compiled)
+    decode = Engine(random_model(layers=60).bfloat16(), ASCII).decode
+    decode.compile()
+    assert decode.is_compiled == is_trusted
