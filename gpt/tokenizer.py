@@ -6,11 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpt.chat_settings import ChatSettings, read_settings
 from gpt.errors import GraftError
 from gpt.storage.files import digest, read_versioned, write_versioned
 from gpt.storage.hub import TOKENIZER_FILES, local_folder
@@ -43,10 +44,11 @@ class Tokenizer(ABC):
         self.end_id = end_id
         self.start_ids = list(start_ids)
         """What the model expects before any text: Llama's beginning-of-text token, or nothing."""
+        self.chat = ChatSettings()
+        """Those of the model that it belongs to, which the model's store fills in."""
         parsed = json.loads(definition)
-        self.vocabulary: dict[str, int] = parsed["model"]["vocab"] | {
-            token["content"]: token["id"] for token in parsed["added_tokens"]
-        }
+        self.added_tokens = {token["content"]: token["id"] for token in parsed["added_tokens"]}
+        self.vocabulary: dict[str, int] = parsed["model"]["vocab"] | self.added_tokens
         self.vocab_size = max(self.vocabulary.values()) + 1
 
     @abstractmethod
@@ -58,6 +60,22 @@ class Tokenizer(ABC):
 
     def encode(self, text: str) -> list[int]:
         return self.encode_array(text).tolist()
+
+    def encode_more(self, text: str) -> list[int]:
+        """`text` that follows other text, and so without the space that SentencePiece adds."""
+        if len(lead := self._newline) < 2:
+            return self.encode(text)
+        ids = self.encode(f"\n{text}")
+        return ids[len(lead) :] if ids[: len(lead)] == lead else self.encode(text)
+
+    @cached_property
+    def _newline(self) -> list[int]:
+        return self.encode("\n")
+
+    @property
+    def end_ids(self) -> list[int]:
+        """Any of these ends an answer."""
+        return [self.end_id, *(index for index in self.chat.end_ids if index != self.end_id)]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -185,19 +203,15 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
         raise GraftError(f"{name} has no byte-pair tokenizer that can be read: {error!r}") from None
 
 
-def _settings(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_bytes()) if path.exists() else {}
-
-
 def _end_id(definition: str, folder: Path) -> int:
     """As the model's config or the tokenizer's names it, or else the one token that can be it."""
-    end = _settings(folder / "config.json").get("eos_token_id")
+    end = read_settings(folder / "config.json").get("eos_token_id")
     if end is not None:
         return int(end[-1] if isinstance(end, list) else end)
     parsed = json.loads(definition)
     added = {token["content"]: token["id"] for token in parsed["added_tokens"]}
     vocabulary = parsed["model"]["vocab"] | added
-    if named := _settings(folder / "tokenizer_config.json").get("eos_token"):
+    if named := read_settings(folder / "tokenizer_config.json").get("eos_token"):
         return int(vocabulary[named["content"] if isinstance(named, dict) else named])
     candidates = [token for token in USUAL_END_TOKENS if token in added]
     if len(candidates) != 1:
@@ -209,7 +223,7 @@ def _end_id(definition: str, folder: Path) -> int:
 
 
 def _import_tokenizer(definition: str, folder: Path) -> Tokenizer:
-    config, end_id = _settings(folder / "config.json"), _end_id(definition, folder)
+    config, end_id = read_settings(folder / "config.json"), _end_id(definition, folder)
     if config.get("model_type") == "gpt2" and config["vocab_size"] == end_id + 1 == GPT2_VOCAB_SIZE:
         return GPT2Tokenizer(definition, end_id)
     tokenizer = ImportedTokenizer(definition, end_id)

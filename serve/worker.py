@@ -10,9 +10,10 @@ from threading import Event, Thread
 from gpt.errors import GraftError
 from gpt.generate.engine import Engine, PromptTooLongError
 from gpt.generate.request import Generation, Request
+from gpt.generate.sampling import MAX_NEW_TOKENS
 from serve.metrics import Metrics
 
-MAX_NEW_TOKENS, MAX_WAITING = 4096, 256
+MAX_WAITING = 256
 IDLE_TASK_PATIENCE_SECONDS = 60
 FAILURES_TO_FALL_BACK, FAILURES_TO_BE_UNHEALTHY = 2, 4
 logger = logging.getLogger(__name__)

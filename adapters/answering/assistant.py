@@ -1,7 +1,7 @@
 """One base model in memory, with its engine and its adapters."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,13 @@ from adapters.lora.multi_lora import LoadedAdapter, MultiLora
 from adapters.lora.store import open_adapter
 from adapters.manifest import Manifest, read_manifest
 from adapters.tasks import Input, Task, load_task
+from gpt.chat.model_template import own_template
 from gpt.device.hardware import default_device, free_memory, pick_dtype
 from gpt.errors import GraftError
 from gpt.generate.engine import CACHE_SHARE, Engine
-from gpt.generate.sampling import Sampling
+from gpt.generate.sampling import MAX_NEW_TOKENS, Sampling
 from gpt.generate.weights import compact_weights, narrow_weights
-from gpt.model.store import open_model
+from gpt.model.store import StoredModel, open_model
 from gpt.model.transformer import GPT
 from gpt.tokenizer import Tokenizer
 
@@ -33,6 +34,8 @@ class ServedModel:
     """None for a model that only continues text."""
     adapter: LoadedAdapter | None = None
     profile: Profile | None = None
+    defaults: Sampling | None = None
+    """A published model's own, which take the place of its task's."""
 
     @property
     def task(self) -> Task | None:
@@ -44,7 +47,7 @@ class ServedModel:
 
     @property
     def sampling(self) -> Sampling:
-        return self.task.sampling if self.task else Sampling()
+        return self.defaults or (self.task.sampling if self.task else Sampling())
 
     def sampling_with(self, **settings: Any) -> Sampling:
         """The task's defaults, changed by the settings that are not None."""
@@ -61,6 +64,19 @@ class ServedModel:
 
     def parse(self, text: str) -> dict[str, str]:
         return self.task.parse(text) if self.task else {"text": text}
+
+
+def _served_base(stored: StoredModel) -> ServedModel:
+    """A chat model follows instructions, and any other that was never tuned continues text."""
+    if manifest := read_manifest(stored.folder):
+        return ServedModel(manifest, None, read_profile(stored.folder))
+    own = stored.tokenizer.chat.sampling
+    try:
+        defaults = ServedModel(None).sampling_with(**own)
+    except GraftError as error:
+        raise GraftError(f"{stored.folder / 'generation_config.json'}: {error}") from None
+    defaults = replace(defaults, max_new_tokens=min(defaults.max_new_tokens, MAX_NEW_TOKENS))
+    return ServedModel(Manifest() if own_template(stored.tokenizer) else None, defaults=defaults)
 
 
 def start_engine(
@@ -92,7 +108,7 @@ class Assistant:
         may_round = dtype == "auto"  # to fp16, three bits finer than what `auto` takes on a GPU
         self.engine, self.multi_lora = start_engine(self.model, self.tokenizer, int8, may_round)
         self.engine.decode.use_library()
-        self.base = ServedModel(read_manifest(stored.folder), None, read_profile(stored.folder))
+        self.base = _served_base(stored)
 
     def load_adapter(self, adapter: str | Path | None) -> ServedModel:
         """An adapter, checked against this base; None stands for the model itself."""

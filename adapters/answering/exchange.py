@@ -10,8 +10,8 @@ from adapters.answering.fitting import Fitter, without_oldest_turn
 from adapters.manifest import template_of
 from adapters.tasks import Message, Query, Source, Task
 from adapters.tools.base import installed_functions, run_call
-from adapters.tools.calls import read_calls
-from adapters.tools.grammar import constraint_for
+from adapters.tools.grammar import call_grammar, constraint_for, label_grammar
+from gpt.chat.calls import read_calls
 from gpt.errors import GraftError
 from gpt.generate.engine import Engine, PromptTooLongError
 from gpt.generate.request import Generation, Request, continuation_prompt
@@ -42,6 +42,8 @@ class Exchange:
     """By default the one that the adapter was trained for."""
     may_forget: bool = False
     """Whether a chat drops its oldest turns to fit. The message itself is never cut."""
+    raw: bool = False
+    """Whether the text is continued as it is, with no task and no template."""
     forgotten: int = 0
     unread: int = 0
     """Earlier messages that the task has no place for."""
@@ -50,7 +52,7 @@ class Exchange:
     _sources: Sequence[Source] = field(default=(), init=False)
 
     def __post_init__(self) -> None:
-        self.task = self.task or self.served.task
+        self.task = None if self.raw else self.task or self.served.task
 
     def __iter__(self) -> Iterator[Request]:
         """The tool loop. Whoever runs a round's request puts the result in `generation`."""
@@ -66,10 +68,10 @@ class Exchange:
         if self.task is None:
             turns = [*said[: len(query.history)], query.inputs["text"], *said[len(query.history) :]]
             prompt_ids = continuation_prompt(tokenizer, "\n\n".join(turns))
-            return Request(prompt_ids, self.sampling, slide=True)
+            return Request(prompt_ids, self.sampling, self.served.adapter, slide=True)
         if not self.task.ask(**query.inputs):
             raise GraftError(f"the {self.task.inputs[-1].label.lower()} is empty")
-        template = template_of(self.served.manifest)
+        template = template_of(self.served.manifest, tokenizer)
         fitter = Fitter(template, tokenizer, context)
         room = fitter.room_beside(self.sampling.max_new_tokens)
 
@@ -84,9 +86,15 @@ class Exchange:
             prompt, self.forgotten = self.task.compose(query, fits), self.forgotten + 1
         self.query, self._sources = query, prompt.sources
         self.unread = len(set(query.history) - set(prompt.messages))
-        constraint = constraint_for(prompt.grammar, tokenizer) if prompt.grammar else None
-        prompt_ids = template.encode(prompt.messages, tokenizer)[0]
-        return Request(prompt_ids, self.sampling, self.served.adapter, constraint)
+        form, grammar = template.answer_form(prompt.messages, tokenizer), prompt.grammar
+        if not grammar and self.task.uses_tools and query.functions:
+            rules = query.functions, query.must_call, query.parallel_calls
+            grammar = call_grammar(*rules, form, tokenizer)
+        elif not grammar and self.served.manifest and (labels := self.served.manifest.labels):
+            grammar = label_grammar(labels, form.lead)
+        constraint = constraint_for(grammar, tokenizer) if grammar else None
+        prompt_ids = template.prompt(prompt.messages, tokenizer)
+        return Request(prompt_ids, self.sampling, self.served.adapter, constraint, form=form)
 
     @property
     def answer(self) -> str:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from adapters.tasks import Example
-from gpt.chat.template import ChatTemplate, Message
+from gpt.chat.messages import Message
+from gpt.chat.template import ChatTemplate
 from gpt.data.batches import Row
 from gpt.generate.request import continuation_prompt
 from gpt.tokenizer import Tokenizer
@@ -32,7 +33,7 @@ class Fitter:
         characters = sum(len(content) for _, content in messages)
         if characters > MAX_CHARS_PER_TOKEN * self.max_length:
             return characters
-        return len(self.template.encode(messages, self.tokenizer)[0])
+        return len(self.template.prompt(messages, self.tokenizer))
 
     def room_beside(self, answer_tokens: int) -> int:
         """For a prompt. An answer is promised no more than a quarter of the context."""

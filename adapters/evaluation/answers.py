@@ -12,7 +12,8 @@ from adapters.evaluation.likelihood import mean_loss, mean_with_error
 from adapters.manifest import template_of
 from adapters.retrieval.passages import Search
 from adapters.tasks import Example, Message, Task
-from gpt.chat.template import trim
+from adapters.tools.grammar import constraint_for, label_grammar
+from gpt.chat.messages import split_reasoning, trim
 from gpt.errors import GraftError
 from gpt.generate.engine import PromptTooLongError
 from gpt.generate.request import Request
@@ -26,16 +27,22 @@ class TaskResult:
 
 
 def _fitted_request(
-    example: Example, fitter: Fitter, sampling: Sampling, served: ServedModel
+    example: Example, fitter: Fitter, sampling: Sampling, served: ServedModel, labels: list[str]
 ) -> Request:
-    context = fitter.max_length
+    context, tokenizer = fitter.max_length, fitter.tokenizer
     prompt = fitter.prompt(example, fitter.room_beside(sampling.max_new_tokens))
     if prompt is None:
         raise PromptTooLongError(fitter.length(example.prompt), context)
-    start = len(fitter.template.encode(prompt, fitter.tokenizer)[0])
-    answer = Message("assistant", example.answers[0])
-    ids = fitter.template.encode([*prompt, answer], fitter.tokenizer)[0]
-    return Request(ids[:start], sampling, served.adapter, reference=ids[start : context + 1])
+    ids, trained = fitter.template.encode(
+        [*prompt, Message("assistant", example.answers[0])], tokenizer
+    )
+    start, form = (
+        len(ids) - trained[::-1].index(False),
+        fitter.template.answer_form(prompt, tokenizer),
+    )
+    constraint = constraint_for(label_grammar(labels, form.lead), tokenizer) if labels else None
+    reference = ids[start : context + 1]
+    return Request(ids[:start], sampling, served.adapter, constraint, reference, form=form)
 
 
 def evaluate_task(
@@ -54,7 +61,12 @@ def evaluate_task(
     if not examples:
         raise GraftError("the data has no example with both a prompt and an answer")
     engine, sampling = assistant.engine, replace(task.sampling, temperature=0)
-    fitter = Fitter(template_of(served.manifest), assistant.tokenizer, engine.context)
+    template = template_of(served.manifest, assistant.tokenizer).thinking(
+        any(e.reasons for e in examples)
+    )
+    fitter, labels = Fitter(template, assistant.tokenizer, engine.context), task.labels(examples)
+    if labels and served.manifest and served.manifest.labels:
+        labels = served.manifest.labels
     generations, exchanges = {}, {}
     for index, example in enumerate(examples):
         if example.query and (search or task.uses_tools):
@@ -62,7 +74,8 @@ def evaluate_task(
             exchanges[index] = Exchange(engine, served, query, sampling, task, may_forget=True)
             continue
         with suppress(PromptTooLongError):
-            generations[index] = engine.submit(_fitted_request(example, fitter, sampling, served))
+            request = _fitted_request(example, fitter, sampling, served, labels)
+            generations[index] = engine.submit(request)
     engine.complete([])
     losses = [generation.reference_loss for generation in generations.values()]
     counts = [len(generation.request.reference) for generation in generations.values()]
@@ -71,7 +84,10 @@ def evaluate_task(
     if not generations:
         raise GraftError(f"no example's question fits the model's {engine.context} tokens")
 
-    texts = {index: trim(generation.text) for index, generation in generations.items()}
+    texts = [""] * len(examples)
+    for index, generation in generations.items():
+        has_reasoning, text = examples[index].reasons, trim(generation.text)
+        texts[index] = text if has_reasoning else split_reasoning(text)[1]
     scores = [
         task.score_example(texts[index], examples[index])
         | {"stopped": 100.0 * (generation.finish_reason == "stop")}
@@ -83,6 +99,7 @@ def evaluate_task(
     for name in dict.fromkeys(name for score in scores for name in score):
         values = [score[name] for score in scores if name in score]
         metrics |= mean_with_error(name, values + [0.0] * too_long * (len(values) == len(scores)))
+    metrics |= task.score_all(texts, examples)
     if losses:
         metrics |= mean_loss(losses, counts)
-    return TaskResult(metrics, [(example, texts.get(i, "")) for i, example in enumerate(examples)])
+    return TaskResult(metrics, list(zip(examples, texts, strict=True)))

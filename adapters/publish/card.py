@@ -16,6 +16,7 @@ DATA_LICENCES = {
     "abisee/cnn_dailymail": "Apache-2.0",
     "databricks/databricks-dolly-15k": "CC BY-SA 3.0",
     "knkarthick/dialogsum": "CC BY-NC-SA 4.0",
+    "mteb/banking77": "CC BY 4.0",
     "openai/gsm8k": "MIT",
     "rajpurkar/squad": "CC BY-SA 4.0",
     "rajpurkar/squad_v2": "CC BY-SA 4.0",

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from adapters.lora.merge import copy_adapter, copy_tuning, merged_model
 from adapters.lora.store import open_adapter
-from adapters.manifest import read_manifest
+from adapters.manifest import read_manifest, template_of
+from gpt.chat.model_template import own_template
 from gpt.device.hardware import DTYPES
 from gpt.errors import GraftError
 from gpt.export.huggingface import stock_family, write_huggingface
@@ -28,7 +29,8 @@ def export(
             raise GraftError("in GGUF and in GPT-2 an adapter must be merged: leave out --separate")
         stored.check_base(base.identities)
     manifest = stored.manifest if stored else read_manifest(base.folder)
-    template = manifest.template.as_jinja(base.tokenizer) if manifest else None
+    is_chat = manifest or own_template(base.tokenizer)
+    template = template_of(manifest, base.tokenizer).as_jinja(base.tokenizer) if is_chat else None
     with creating(out) as scratch:
         weights = merged_model(base, stored if merge else None).to(DTYPES[dtype])
         if kind == "gguf":

@@ -20,8 +20,6 @@ PUBLIC_FILES = [
     *MODEL_FILES,
     GRAFT_FILES,
     "model.safetensors.index.json",
-    "generation_config.json",
-    "chat_template.jinja",
     lora.CONFIG_FILE,
     lora.WEIGHTS_FILE,
 ]

@@ -3,7 +3,7 @@
 from adapters.tasks.base import Example, Input, Task, load_task, task_names
 from adapters.tasks.fields import Fields
 from adapters.tasks.query import Prompt, Query, Source
-from gpt.chat.template import Message
+from gpt.chat.messages import Message
 from gpt.generate.sampling import Sampling
 
 __all__ = [

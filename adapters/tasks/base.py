@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from adapters.plugins import load_plugin, plugin_names
 from adapters.tasks.fields import Fields
 from adapters.tasks.query import Prompt, Query, Source
-from gpt.chat.template import Message
+from gpt.chat.messages import Message, split_reasoning
 from gpt.generate.sampling import Sampling
 
 DESIRABLE = "desirable"
@@ -57,6 +57,10 @@ class Example:
         return not (self.answers and (self.prompt or self.is_plain_text))
 
     @property
+    def reasons(self) -> bool:
+        return bool(split_reasoning(self.answers[0])[0])
+
+    @property
     def questions(self) -> list[str]:
         """The user's messages."""
         return [content for role, content in self.prompt if role == "user"]
@@ -102,6 +106,14 @@ class Task(ABC):
     def score_example(self, answer: str, example: Example) -> dict[str, float]:
         """For scores that need more than the references."""
         return self.score(answer, example.answers)
+
+    def score_all(self, answers: Sequence[str], examples: Sequence[Example]) -> dict[str, float]:
+        """Metrics that are no mean over the answers."""
+        return {}
+
+    def labels(self, examples: Sequence[Example]) -> list[str]:
+        """If there are any, they are stored with the adapter, and every answer is one of them."""
+        return []
 
     def arrange(self, examples: Iterable[Example]) -> Iterable[Example]:
         """For examples that are made of several records."""

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from gpt.chat.template import trim
+from gpt.chat.messages import trim
 from gpt.errors import GraftError
 
 Columns = Mapping[str, Sequence[str]]

@@ -17,8 +17,8 @@ from adapters.tasks.parsing.chats import (
     messages_in,
     system_in,
     with_answer,
-    with_reasoning,
 )
+from gpt.chat.messages import with_reasoning
 
 METADATA = {"id", "idx", "index", "uuid", "unnamed:_0", "source", "url", "meta", "metadata"}
 """Beside any other column, a `text` may be half of an example that is meant for another task."""

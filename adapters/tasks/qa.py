@@ -8,7 +8,7 @@ from adapters.tasks.base import MARKS, Example, Input, Task
 from adapters.tasks.fields import Fields, as_text, as_texts
 from adapters.tasks.metrics import answer_scores
 from adapters.tasks.parsing.questions import split_question
-from gpt.chat.template import trim
+from gpt.chat.messages import trim
 from gpt.data.formats.cells import LIST_IN_A_CELL, TEXTS_IN_A_CELL, parsed, parsed_if
 from gpt.generate.sampling import Sampling
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from adapters.retrieval.passages import Search
-from adapters.tools.calls import Function
-from gpt.chat.template import Message
+from gpt.chat.calls import Function
+from gpt.chat.messages import Message
 from gpt.errors import GraftError
 
 Parse = Callable[[str], Mapping[str, str]]

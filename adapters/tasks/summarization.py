@@ -6,7 +6,7 @@ from adapters.tasks.base import MARKS, Example, Input, Task
 from adapters.tasks.fields import Fields, as_text, as_texts
 from adapters.tasks.metrics import rouge_scores
 from adapters.tasks.parsing.summary_requests import without_request
-from gpt.chat.template import trim
+from gpt.chat.messages import trim
 from gpt.data.formats.cells import TEXTS_IN_A_CELL, parsed_if
 from gpt.generate.sampling import Sampling
 

@@ -11,7 +11,6 @@ from adapters.tasks.base import MARKS
 from adapters.tasks.metrics import rouge_scores
 from adapters.tasks.parsing.chats import (
     CHAT_COLUMNS,
-    is_trained,
     last_exchange,
     messages_in,
     read_functions,
@@ -20,8 +19,8 @@ from adapters.tasks.parsing.chats import (
     with_answer,
 )
 from adapters.tools.builtin import Calculator
-from adapters.tools.calls import Call, Function, read_calls, write_calls
-from adapters.tools.grammar import call_grammar
+from gpt.chat.calls import Call, Function, read_calls, write_calls
+from gpt.chat.messages import ToolsMessage, is_trained
 from gpt.data.formats.cells import parsed
 
 CALCULATOR = Function("calculator", Calculator.description, Calculator.parameters)
@@ -39,8 +38,7 @@ class Wanted(NamedTuple):
 
 
 def with_functions(messages: Sequence[Message], functions: Sequence[Function]) -> list[Message]:
-    listing = "\n".join(["Tools:", *(function.describe() for function in functions)])
-    return [Message("system", listing), *messages] if functions else list(messages)
+    return [ToolsMessage.of(functions), *messages] if functions else list(messages)
 
 
 class ToolUse(Task):
@@ -57,11 +55,7 @@ class ToolUse(Task):
     samples = ({"text": "A crate holds 48 apples. How many apples are in 17 crates?"},)
 
     def compose(self, query: Query, fits: Callable[[Sequence[Message]], bool]) -> Prompt:
-        messages = with_functions(super().compose(query, fits).messages, query.functions)
-        if not query.functions:
-            return Prompt(messages)
-        grammar = call_grammar(query.functions, query.must_call, query.parallel_calls)
-        return Prompt(messages, grammar=grammar)
+        return Prompt(with_functions(super().compose(query, fits).messages, query.functions))
 
     def example(self, fields: Fields) -> Example:
         functions = read_functions(fields.value("tools")) if "tools" in fields else []

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from adapters.plugins import load_plugin, plugin_names
 from adapters.retrieval.passages import Search
-from adapters.tools.calls import Call, Function
+from gpt.chat.calls import Call, Function
 from gpt.errors import GraftError
 
 MAX_RESULT_CHARS = 2000

@@ -1,8 +1,10 @@
-"""Constrained decoding through llguidance: a call names a real function and fits its schema."""
+"""Constrained decoding through llguidance: calls that fit their schemas, and labels."""
 
 import json
-from collections.abc import Callable, Sequence
-from functools import cache
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple
+from functools import cache, lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,7 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from adapters.tools.calls import CALL_TAG, Function
+from gpt.chat.calls import Function, call_id
+from gpt.chat.controls import any_of
+from gpt.chat.messages import END_THINK, THINK
+from gpt.chat.template import AnswerForm
 from gpt.errors import GraftError
 from gpt.tokenizer import CharTokenizer, Tokenizer
 
@@ -19,25 +24,56 @@ MAX_PARALLEL_CALLS = 4
 SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-def call_grammar(functions: Sequence[Function], required: bool, parallel: bool) -> str:
+def _literal(text: str, rules: Mapping[str, str]) -> str:
+    """`rules` match the parts that are more than plain text."""
+    pieces = filter(None, re.split(f"({any_of(rules).pattern})", text))
+    return " ".join(rules.get(piece) or json.dumps(piece, ensure_ascii=False) for piece in pieces)
+
+
+def call_grammar(
+    functions: Sequence[Function],
+    required: bool,
+    parallel: bool,
+    form: AnswerForm,
+    tokenizer: Tokenizer,
+) -> str:
     """Text, which calls may follow; if one is `required`, calls alone."""
+    syntax = form.calls
+    written = "".join(filter(None, (*astuple(syntax), THINK, END_THINK)))
+    # A token that was added to the vocabulary is matched only by its id.
+    added = {t: f"<[{n}]>" for t, n in tokenizer.added_tokens.items() if t.strip() and t in written}
+    literal = partial(_literal, rules=added | {call_id(0): "/[a-zA-Z0-9]{9}/"})
     rules = []
     for number, function in enumerate(functions):
         schema = {"additionalProperties": False, **function.parameters, "type": "object"}
-        opening = json.dumps({"name": function.name}, ensure_ascii=False)[:-1] + ', "arguments": '
         arguments = json.dumps(schema | {"x-guidance": SPACING})
-        rules.append(f'call_{number}: {json.dumps(opening)} %json {arguments} "}}"')
-    more = f'("\\n{CALL_TAG}" call){{0,{MAX_PARALLEL_CALLS - 1}}}' * parallel
+        rules.append(f"call_{number}: {literal(syntax.heading(function.name))} %json {arguments}")
+    tag, more = literal(syntax.tag), ""
+    if parallel and syntax.between:
+        more = f"({literal(syntax.between)} call){{0,{MAX_PARALLEL_CALLS - 1}}}"
+    reasoning = (f" | {added[one]}" for one in (THINK, END_THINK) if one in added)
+    if tag.startswith("<["):
+        start = f"start: (TEXT{''.join(reasoning)})* ({tag} calls)?"
+    else:  # the text ends at the first tag
+        start = f"start: TEXT? | opening calls\nopening[lazy]: TEXT? {json.dumps(syntax.tag)}"
+    if required:
+        unreasoned = literal(f"\n{END_THINK}\n\n") * bool(form.begun)
+        start = f"start: {unreasoned} {tag} calls"
     return "\n".join(
         [
-            f'start: "{CALL_TAG}" calls' if required else "start: TEXT | opening calls",
-            f'opening[lazy]: TEXT "{CALL_TAG}"',
-            r"TEXT: /(.|\n)*/",
-            f"calls: call {more}",
+            start,
+            r"TEXT: /(.|\n)+/",
+            f"calls: {literal(syntax.opening.removeprefix(syntax.tag))} call {more} ending",
+            f"ending: {literal(syntax.closing)}",
             "call: " + " | ".join(f"call_{number}" for number in range(len(functions))),
             *rules,
         ]
     )
+
+
+def label_grammar(labels: Sequence[str], lead: str) -> str:
+    spelled = (json.dumps(lead + label, ensure_ascii=False) for label in labels)
+    return f"start: LABEL\nLABEL: {' | '.join(spelled)}"
 
 
 class _CharacterVocabulary(SimpleNamespace):
@@ -52,7 +88,7 @@ def _vocabulary(tokenizer: Tokenizer) -> Any:
     import llguidance
 
     if not isinstance(tokenizer, CharTokenizer):
-        return llguidance.LLTokenizer(tokenizer.definition, eos_token=tokenizer.end_id)
+        return llguidance.LLTokenizer(tokenizer.definition, eos_token=tokenizer.end_ids)
     spelling = _CharacterVocabulary(
         vocabulary=tokenizer.vocabulary,
         tokens=[token.encode(errors="replace") for token in tokenizer.vocabulary],
@@ -76,6 +112,7 @@ class GrammarConstraint:
         self.matcher.consume_token(token)
 
 
+@lru_cache(64)
 def constraint_for(grammar: str, tokenizer: Tokenizer) -> Callable[[], GrammarConstraint]:
     """`grammar` is in llguidance's Lark form."""
     from llguidance import LLMatcher

@@ -25,6 +25,8 @@ from gpt.storage.files import digest
 
 MAX_EXAMPLES = 5_000_000
 """Examples are held in memory, on every rank."""
+FEW_LABELS, MAX_LABELS = 100, 10_000
+"""More than a few must each have two examples on average, or they are no labels."""
 MAX_CLUSTER = 8
 """More examples of one passage in a row would save little, and make the steps one-sided."""
 
@@ -45,6 +47,8 @@ class Dataset:
     undesirable: int
     columns: str
     """Which column became which field, and which were ignored."""
+    labels: list[str]
+    has_reasoning: bool
 
     @cached_property
     def train(self) -> list[Row]:
@@ -129,7 +133,19 @@ def load_dataset(task: Task, config: ExamplesConfig, fitter: Fitter, seed: int) 
         surplus_declines=counts["surplus"],
         undesirable=reader.undesirable,
         columns=columns,
+        labels=_labels(task, [example for example, _, _ in train + validation]),
+        has_reasoning=any(example.reasons for example, _, _ in train),
     )
+
+
+def _labels(task: Task, examples: list[Example]) -> list[str]:
+    labels = task.labels(examples)
+    if len(labels) == 1 or len(labels) > min(MAX_LABELS, max(FEW_LABELS, len(examples) // 2)):
+        raise GraftError(
+            f"{len(examples):,} examples have {len(labels):,} different labels, such as "
+            f"{labels[0]!r}: add examples, or name the labels' column with data.columns"
+        )
+    return labels
 
 
 def _as_line(example: Example) -> str:

@@ -1,5 +1,6 @@
 """Supervised fine-tuning: the trainer on a task's examples, of an adapter or of every weight."""
 
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,15 +11,16 @@ import torch
 from adapters.answering.fitting import Fitter
 from adapters.config import SftConfig
 from adapters.lora import layers as lora
-from adapters.manifest import Manifest, read_manifest, template_of
+from adapters.manifest import Manifest, Template, read_manifest, template_of
 from adapters.tasks import load_task
 from adapters.tuning.dataset import Dataset, ExampleFeed, load_dataset
-from gpt.chat.template import ChatTemplate
 from gpt.data.batches import Row
 from gpt.data.sources.parts import public_name
 from gpt.model.store import WEIGHTS_FILE, StoredModel, describe_model, open_model
-from gpt.notes import say
+from gpt.notes import listed, say
 from gpt.recipes import Overrides, load_config
+from gpt.storage.files import DamagedFileError
+from gpt.storage.run_folder import checkpoint_folder, checkpoint_steps
 from gpt.train.job import Job
 from gpt.train.ranks.world import join_world
 from gpt.train.resuming.checkpoints import Progress
@@ -34,17 +36,29 @@ class Tuning(NamedTuple):
     config: SftConfig
     """With the defaults that depend on the base and the data filled in."""
     base: StoredModel
-    template: ChatTemplate
+    template: Template
     dataset: Dataset
+
+
+def _begun_with(run: Path) -> Manifest | None:
+    """A run keeps its template, whatever the defaults and its base's files have become."""
+    for step in checkpoint_steps(run):
+        with suppress(DamagedFileError):
+            return read_manifest(checkpoint_folder(run, step))
+    return None
 
 
 def open_tuning(config: SftConfig) -> Tuning:
     base = open_model(config.model.base)
-    template = template_of(read_manifest(base.folder))
-    fitter = Fitter(template, base.tokenizer, min(config.data.max_length, base.shape.context))
+    template = template_of(
+        _begun_with(config.run.dir) or read_manifest(base.folder), base.tokenizer
+    )
+    fitter = Fitter(
+        template.thinking(False), base.tokenizer, min(config.data.max_length, base.shape.context)
+    )
     dataset = load_dataset(load_task(config.task), config.data, fitter, config.run.seed)
     config = config.with_rate_for(base.shape).with_batch_for(dataset.tokens)
-    return Tuning(config, base, template, dataset)
+    return Tuning(config, base, template.thinking(dataset.has_reasoning), dataset)
 
 
 def _prompt_of(row: Row) -> list[int]:
@@ -71,7 +85,8 @@ def fine_tuning_job(tuning: Tuning) -> Job:
         data = {"sources": list(map(public_name, config.data.path)), "examples": len(dataset.train)}
         is_scored = progress.best_step == progress.step and progress.best_val_loss is not None
         scores: dict[str, Any] = {"val_loss": progress.best_val_loss} if is_scored else {}
-        Manifest(config.task, template, base_name, fingerprint, data, scores).write(folder)
+        facts = base_name, fingerprint, data, scores, dataset.labels
+        Manifest(config.task, template, *facts).write(folder)
         dataset.profile.write(folder)
 
     return Job(
@@ -116,6 +131,7 @@ def dry_run(recipe: str, overrides: Overrides) -> str:
         [
             dataset.summary,
             dataset.columns,
+            *[f"{len(dataset.labels):,} labels: {listed(dataset.labels)}"] * bool(dataset.labels),
             f"tokens an example: median {np.median(lengths):,.0f}, longest {max(lengths):,}",
             f"tokens an epoch: {dataset.tokens:,}, of which "
             f"{sum(row.target_count for row in dataset.train):,} are trained on",

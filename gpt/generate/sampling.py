@@ -13,6 +13,8 @@ from torch import Tensor
 from gpt.errors import GraftError
 
 MAX_STOPS, MAX_STOP_CHARS = 16, 256
+MAX_NEW_TOKENS = 4096
+"""The most that a server gives, and that a model's defaults may ask for."""
 CANDIDATES = 256
 """Sorting the whole vocabulary is slow, and this many tokens nearly always hold `top_p`."""
 NO_TOKEN = -1

@@ -8,23 +8,22 @@ from gpt.tokenizer import Tokenizer
 class TextStream:
     """Holds back the bytes of a character, an emoji say, until all of its tokens are there."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int]) -> None:
-        self.decode = tokenizer.decode
-        self.window = prompt[-1:]  # some vocabularies drop a leading space without it
-        self.shown = len(self.window)
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        # Behind a token, since SentencePiece drops a first space; never behind a byte, since it
+        # garbles a whole run of bytes if the run starts inside a character.
+        self.decode, self.window = tokenizer.decode, [tokenizer.end_id]
+        self.skipped = len(self.decode(self.window))
 
     def push(self, token: int) -> str:
         self.window.append(token)
-        text = self.flush()
-        if text.endswith("\ufffd"):
+        if (text := self.flush()).endswith("\ufffd"):
             return ""
-        self.window = self.window[self.shown :]
-        self.shown = len(self.window)
+        del self.window[1:]
         return text
 
     def flush(self) -> str:
         """What has not been given out yet."""
-        return self.decode(self.window)[len(self.decode(self.window[: self.shown])) :]
+        return self.decode(self.window)[self.skipped :]
 
 
 def before_stop(text: str, start: int, stops: Sequence[str]) -> tuple[int, bool]:

@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from gpt.chat_settings import read_chat_settings
 from gpt.errors import GraftError
 from gpt.model.huggingface import import_shape, import_weights
 from gpt.model.shape import Shape
@@ -30,6 +31,7 @@ ORIGIN_FILE = "graft-origin.json"
 def describe_model(folder: Path, shape: Shape, tokenizer: Tokenizer) -> None:
     """Write all of a model folder but its weights."""
     tokenizer.save(folder)
+    tokenizer.chat.write(folder)
     switches = shape.model_dump(include=set(Shape.model_fields))
     write_versioned(folder / DESCRIPTION_FILE, FORMAT_VERSION, {"shape": switches})
 
@@ -58,7 +60,9 @@ class StoredModel:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self.folder)
+        tokenizer = load_tokenizer(self.folder)
+        tokenizer.chat = read_chat_settings(self.folder)
+        return tokenizer
 
     def weights(self) -> dict[str, Tensor]:
         files = sorted(self.folder.glob("model*.safetensors"))

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from gpt.errors import GraftError
 
 TOKENIZER_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json"]
-MODEL_FILES = [*TOKENIZER_FILES, "model*.safetensors"]
+CHAT_FILES = ["chat_template.jinja", "generation_config.json", "special_tokens_map.json"]
+MODEL_FILES = [*TOKENIZER_FILES, *CHAT_FILES, "model*.safetensors"]
 GRAFT_FILES = "graft-*.json"
 LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 # The models that Graft can load whose ids once had no owner, and are still written so.

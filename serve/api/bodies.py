@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 from adapters.answering.assistant import ServedModel
 from adapters.tasks.parsing.chats import read_functions, read_messages
 from adapters.tools import Function
-from gpt.chat.template import Message
+from gpt.chat.messages import Message
 from gpt.errors import GraftError
 from gpt.generate.sampling import Sampling
 from gpt.storage.files import digest

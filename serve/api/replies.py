@@ -8,7 +8,7 @@ from typing import Any
 
 from adapters.answering.exchange import Exchange
 from adapters.answering.routing import Route
-from adapters.tools.calls import CALL_TAG, read_calls
+from gpt.chat.calls import PLAIN_CALLS, read_calls
 from gpt.generate.text import before_stop
 from serve.guards import error_body
 from serve.worker import Answer, GenerationError
@@ -85,7 +85,7 @@ class Reply:
             yield self._body({"role": "assistant", "content": ""}, "delta")
         sent = 0
         async for text, _ in self.answer.updates():
-            shown, _ = before_stop(text, sent, [CALL_TAG] * self.may_call)
+            shown, _ = before_stop(text, sent, [PLAIN_CALLS.tag] * self.may_call)
             if shown > sent:
                 yield self._body({"content": text[sent:shown]}, "delta")
                 sent = shown

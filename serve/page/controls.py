@@ -9,9 +9,8 @@ import gradio as gr
 
 from adapters.retrieval.index import Index
 from gpt.errors import GraftError
-from gpt.generate.sampling import Sampling
+from gpt.generate.sampling import MAX_NEW_TOKENS, Sampling
 from serve.page import uploads
-from serve.worker import MAX_NEW_TOKENS
 
 SLIDERS = {
     "temperature": ("Temperature", 0, 2, 0.05),

@@ -8,7 +8,7 @@ from typing import Any
 from adapters.answering.assistant import ServedModel
 from adapters.answering.catalog import Catalog
 from adapters.tasks import Source
-from adapters.tools.calls import read_calls
+from gpt.chat.calls import read_calls
 from serve.page.answering import Turn
 
 CURVE_WIDTH, CURVE_HEIGHT = 300, 90

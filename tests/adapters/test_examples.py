@@ -12,13 +12,14 @@ from adapters.tasks import Example, load_task
 from adapters.tasks.qa import UNANSWERABLE
 from adapters.tuning.dataset import ExampleFeed, load_dataset
 from adapters.tuning.examples import ExampleReader, split_by_group
-from gpt.chat.template import ChatTemplate, Message
+from gpt.chat.messages import Message
+from gpt.chat.tags import TagTemplate
 from gpt.errors import GraftError
 from gpt.tokenizer import load_tokenizer
 from launch.toy_data import toy_records
 from tests.helpers import ASCII, real_data, write_jsonl
 
-TEMPLATE = ChatTemplate()
+TEMPLATE = TagTemplate()
 QA = load_task("qa")
 CHAT = [
     Message("system", "Be brief."),

@@ -9,7 +9,8 @@ import transformers
 from tokenizers import Regex, pre_tokenizers
 
 from adapters.answering.assistant import Assistant
-from gpt.chat.template import ChatTemplate, Message
+from gpt.chat.messages import Message
+from gpt.chat.tags import TagTemplate
 from gpt.export.pre_tokenizers import LLAMA3_PATTERN
 from gpt.generate.engine import Engine
 from gpt.generate.request import Request
@@ -114,7 +115,7 @@ def test_a_model_pretrained_here_runs_with_its_adapter_and_template_elsewhere(
     rendered = transformers.AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(
         [message._asdict() for message in chat], add_generation_prompt=True
     )
-    assert rendered["input_ids"] == ChatTemplate().encode(chat, open_model(base).tokenizer)[0]
+    assert rendered["input_ids"] == TagTemplate().encode(chat, open_model(base).tokenizer)[0]
 
 
 def llama_cpp_continuation(path, prompt, count):

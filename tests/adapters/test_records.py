@@ -16,12 +16,12 @@ from adapters.tasks import Example, Message, Task, load_task
 from adapters.tasks.qa import UNANSWERABLE
 from adapters.tuning.dataset import load_dataset
 from adapters.tuning.examples import ExampleReader
-from gpt.chat.template import ChatTemplate
+from gpt.chat.tags import TagTemplate
 from gpt.data.formats.cells import parsed
 from gpt.errors import GraftError
 from tests.helpers import ASCII, SFT_RECIPE, run_sft, write_jsonl
 
-FITTER = Fitter(ChatTemplate(), ASCII, 2000)
+FITTER = Fitter(TagTemplate(), ASCII, 2000)
 STORY = "The ferry left late on day {}, since fog lay on the sound."
 
 
@@ -340,7 +340,7 @@ def test_indents_stay(read, code):
 
 @given(st.text(" \t\nab", max_size=8))
 def test_the_exported_template_keeps_the_same_indents(text):
-    template = ChatTemplate()
+    template = TagTemplate()
     (rendered,), _ = render_jinja_template(
         [[turn("user", text)]], chat_template=template.as_jinja(ASCII), add_generation_prompt=True
     )

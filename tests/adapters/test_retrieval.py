@@ -17,7 +17,7 @@ from adapters.tasks import Query, load_task
 from adapters.tasks.rag import NOT_FOUND
 from adapters.tuning.dataset import load_dataset
 from adapters.tuning.examples import ExampleReader
-from gpt.chat.template import ChatTemplate
+from gpt.chat.tags import TagTemplate
 from gpt.errors import GraftError
 from gpt.tokenizer import load_tokenizer
 from tests.helpers import real_data, write_jsonl
@@ -125,7 +125,7 @@ def test_training_prompts_cite_the_passage_with_the_answer_and_some_have_none():
 
 def test_no_passage_or_question_of_the_test_split_is_shown_in_training():
     config = ExamplesConfig(path=str(real_data("xquad_test.json")), max_length=4000)
-    dataset = load_dataset(RAG, config, Fitter(ChatTemplate(), load_tokenizer("gpt2"), 4000), 0)
+    dataset = load_dataset(RAG, config, Fitter(TagTemplate(), load_tokenizer("gpt2"), 4000), 0)
     trained = load_tokenizer("gpt2").decode(
         [t for row in dataset.train for t in row.tokens.tolist()]
     )

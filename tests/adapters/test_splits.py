@@ -11,7 +11,7 @@ from adapters.evaluation.comparison import Evaluation
 from adapters.tasks import load_task
 from adapters.tuning import groups
 from adapters.tuning.dataset import load_dataset
-from gpt.chat.template import ChatTemplate
+from gpt.chat.tags import TagTemplate
 from gpt.data.sources.parts import File
 from gpt.errors import GraftError
 from launch.toy_data import toy_records
@@ -27,7 +27,7 @@ PASSAGE = (
 def load(tmp_path):
     def dataset(task, records, seed=0, **keys):
         config = ExamplesConfig(path=str(write_jsonl(tmp_path / "a.jsonl", records)), **keys)
-        return load_dataset(load_task(task), config, Fitter(ChatTemplate(), ASCII, 300), seed)
+        return load_dataset(load_task(task), config, Fitter(TagTemplate(), ASCII, 300), seed)
 
     return dataset
 

@@ -13,10 +13,11 @@ from adapters.manifest import Manifest
 from adapters.tasks import Message, Query, Sampling, load_task
 from adapters.tools import Call
 from adapters.tools.base import run_call
-from adapters.tools.calls import read_calls, write_calls
 from adapters.tools.grammar import call_grammar, constraint_for
 from adapters.tuning.examples import ExampleReader
-from gpt.chat.template import ChatTemplate
+from gpt.chat.calls import read_calls, write_calls
+from gpt.chat.tags import TagTemplate
+from gpt.chat.template import AnswerForm
 from gpt.tokenizer import load_tokenizer
 from tests.helpers import ASCII, random_model, real_data, save_model, write_jsonl
 
@@ -97,7 +98,7 @@ def test_openai_and_sharegpt_chats_give_one_example_with_no_loss_on_results(tmp_
     assert first == second
     right = write_calls("", [Call("add", {"a": 1})])
     assert (first.query.steps, set(TOOLS.score_example(right, first).values())) == ([], {100})
-    ids, spoken = ChatTemplate().encode([*first.prompt, Message("assistant", "Two.")], ASCII)
+    ids, spoken = TagTemplate().encode([*first.prompt, Message("assistant", "Two.")], ASCII)
     trained = ASCII.decode([token for token, flag in zip(ids, spoken, strict=True) if flag])
     assert trained == '<call>{"name": "add", "arguments": {"a": 1}}<|endoftext|>Two.<|endoftext|>'
 
@@ -118,7 +119,9 @@ def test_gsm8k_steps_become_calls_whose_results_the_calculator_gives():
 def test_every_bfcl_schema_can_be_enforced_and_its_key_scores_full_marks(bfcl):
     tokenizer = load_tokenizer("gpt2")
     for example in bfcl:
-        constraint_for(call_grammar(example.query.functions, False, True), tokenizer)
+        constraint_for(
+            call_grammar(example.query.functions, False, True, AnswerForm(), tokenizer), tokenizer
+        )
     scores = [TOOLS.score_example(example.answers[0], example) for example in bfcl]
     assert sum(score["argument_accuracy"] for score in scores) / len(bfcl) > 97
     wrong = write_calls("", [Call("calculate_triangle_area", {"base": 10, "height": "5"})])

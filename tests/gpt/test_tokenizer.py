@@ -25,7 +25,7 @@ def test_gpt2_gives_the_ids_of_the_tokenizers_library(gpt2, reference, text):
 
 @given(st.text())
 def test_streamed_text_is_whole_characters_and_adds_up(gpt2, text):
-    stream = TextStream(gpt2, gpt2.encode("Say:"))
+    stream = TextStream(gpt2)
     parts = [stream.push(token) for token in gpt2.encode(text)]
     assert "".join(parts) + stream.flush() == text
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from adapters.tasks.base import Example
 from adapters.tasks.fields import Fields, as_flag, as_texts, is_empty
-from adapters.tools.calls import Call, Function, write_calls
-from gpt.chat.template import Message, Role, UntrainedMessage
+from gpt.chat.calls import Call, Function, write_calls
+from gpt.chat.messages import Message, Role, UntrainedMessage, is_trained, with_reasoning
 from gpt.data.formats.cells import LIST_IN_A_CELL, parsed, parsed_if
 from gpt.errors import GraftError
 
@@ -62,10 +62,6 @@ def as_turns(value: Any) -> list[Any]:
         return []
     # A text may be JSON about a job's role, or about whom a letter is from.
     return turns if found is value or any(map(_is_spoken, turns)) else []
-
-
-def with_reasoning(reasoning: str, answer: str) -> str:
-    return f"<think>\n{reasoning}\n</think>\n\n{answer}" if reasoning else answer
 
 
 def _call(call: Any) -> Call:
@@ -196,10 +192,6 @@ def last_exchange(messages: Sequence[Message], fields: Fields) -> Example:
     if any(content for _, content in messages[len(kept) :]):
         fields.ignored.append("messages after the last answer to learn")
     return Example(kept[:-1], [kept[-1].content])
-
-
-def is_trained(message: Message) -> bool:
-    return message.role == "assistant" and not isinstance(message, UntrainedMessage)
 
 
 def read_functions(tools: Any) -> list[Function]:

@@ -6,7 +6,7 @@ off only if every word of it belongs to asking for a summary.
 
 import re
 
-from gpt.chat.template import trim
+from gpt.chat.messages import trim
 
 MAX_CHARS = 200
 
