@@ -18,6 +18,7 @@ from gpt.model.shape import GPT2_SWITCHES
 from gpt.model.store import open_model
 from gpt.tokenizer import CharTokenizer, ImportedTokenizer, load_tokenizer
 from tests.helpers import ASCII, execute, random_model, run_sft, save_model
+from tests.llama_cpp import continuation, llama_server, needs_llama_cpp
 from tests.serving import peft_adapter
 
 FAMILIES = {
@@ -28,9 +29,6 @@ FAMILIES = {
 }
 TOKENS = torch.arange(40)[None]
 TEXT = "IT'S 1234567 o'clock,  (they) say:\n\n\tthe café's 漢 sign <think>.\n"
-needs_llama_cpp = pytest.mark.skipif(
-    not shutil.which("llama-completion"), reason="llama.cpp is not on the PATH"
-)
 
 
 def tokenizer_like(name):
@@ -117,27 +115,6 @@ def test_a_model_pretrained_here_runs_with_its_adapter_and_template_elsewhere(
     assert rendered["input_ids"] == ChatTemplate().encode(chat, open_model(base).tokenizer)[0]
 
 
-def llama_cpp_continuation(path, prompt, count):
-    (text := path.with_suffix(".txt")).write_text(prompt + "\n")  # it drops one final newline
-    greedy = [
-        "--temp",
-        "0",
-        "-no-cnv",
-        "--no-display-prompt",
-        "--no-escape",
-        "-ctk",
-        "f32",
-        "-ctv",
-        "f32",
-        "-fa",
-        "off",
-    ]
-    output = execute(
-        "llama-completion", "-m", path, "-f", text, "-n", count, *greedy, input=""
-    ).stdout
-    return output.replace("[end of text]", "").strip()
-
-
 @needs_llama_cpp
 def test_a_model_pretrained_here_answers_the_same_in_llama_cpp(graft, tmp_path, demo):
     base, adapter, path = (
@@ -150,7 +127,8 @@ def test_a_model_pretrained_here_answers_the_same_in_llama_cpp(graft, tmp_path, 
         "generate", base, "Name the day after Friday.", "--adapter", adapter, "--temperature=0"
     )[1]
     prompt = "<|user|>\nName the day after Friday.\n<|assistant|>\n"
-    assert llama_cpp_continuation(path, prompt, 30) == ours.strip() == "It is Saturday."
+    with llama_server(path) as post:
+        assert continuation(post, prompt, 30)["content"] == ours.strip() == "It is Saturday."
 
 
 @needs_llama_cpp
@@ -180,7 +158,8 @@ def test_each_stock_shape_continues_the_same_in_llama_cpp(graft, tmp_path, famil
         [Request(tokenizer.encode(prompt), Sampling(12, 0))]
     )
     assert len(set(ours.tokens)) > 1
-    assert llama_cpp_continuation(tmp_path / "a.gguf", prompt, 12) == ours.text.strip()
+    with llama_server(tmp_path / "a.gguf") as post:
+        assert continuation(post, prompt, 12)["tokens"] == ours.tokens
 
 
 def test_a_shape_with_no_stock_twin_says_so_and_nothing_is_overwritten(graft, tmp_path):
