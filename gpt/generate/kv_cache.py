@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpt.model.attention import Attend, as_bias, fused_attention
+from gpt.model.attention import Attend, causal_bias, fused_attention
 from gpt.model.shape import Shape
 from gpt.model.transformer import GPT
 
@@ -21,11 +21,6 @@ def cache_bytes(shape: Shape, dtype: torch.dtype, slots: int, length: int) -> in
     """What a cache takes once it has grown to hold `slots` sequences of `length`."""
     token_bytes = 2 * shape.layers * shape.kv_heads * shape.head_size * dtype.itemsize
     return (power_of_two(slots) + 1) * power_of_two(length) * token_bytes
-
-
-def _mask(ends: Tensor, length: int, dtype: torch.dtype) -> Tensor:
-    """For queries that may look as far as `ends`."""
-    return as_bias(torch.arange(length, device=ends.device) <= ends[:, None], dtype)
 
 
 def _zeros(size: tuple[int, ...], like: Tensor) -> Tensor:
@@ -41,9 +36,9 @@ class ChunkAttention:
     """For the prefill of the next chunk of one sequence."""
 
     memory: Tensor
-    """(keys and values, heads, time up to the chunk's end, head size)"""
+    """(keys and values, heads, time that the chunk sees, head size)"""
     mask: Tensor | None
-    """None for the first chunk, which is plainly causal."""
+    """None where the chunk sees only itself, and is plainly causal."""
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
         self.memory[:, :, -q.size(1) :] = torch.cat((k, v)).transpose(1, 2)
@@ -115,10 +110,22 @@ class KVCache:
     def chunk(self, slot: int, positions: Tensor, end: int) -> list[Attend]:
         """Each layer's attention for a prefill of `positions`, up to `end`, in `slot`."""
         self.reserve(slot + 1, end)
-        mask = _mask(positions, end, self.memory.dtype) if len(positions) < end else None
-        return [ChunkAttention(layer, mask) for layer in self.part(slot, end)]
+        start, windows, seen = end - len(positions), self.shape.windows, {}
+        for window in set(windows):
+            first = max(0, start + 1 - (window or end))
+            is_plain = first == start and len(positions) <= (window or end)
+            seen[window] = first, None if is_plain else self._mask(positions, first, end, window)
+        layers = zip(self.part(slot, end), (seen[window] for window in windows), strict=True)
+        return [ChunkAttention(layer[:, :, first:], mask) for layer, (first, mask) in layers]
 
     def decode(self, ends: Tensor, length: int) -> list[Attend]:
         """Each layer's attention for tokens at `ends`, all of which are below `length`."""
-        mask = _mask(ends, length, self.memory.dtype)[:, None, None]
-        return [DecodeAttention(keys, values, ends, mask) for keys, values in self._layers]
+        # Only the mask knows of a window, so that one compiled block serves every layer.
+        windows = self.shape.windows
+        masks = {one: self._mask(ends, 0, length, one)[:, None, None] for one in set(windows)}
+        layers = zip(self._layers, windows, strict=True)
+        return [DecodeAttention(keys, values, ends, masks[one]) for (keys, values), one in layers]
+
+    def _mask(self, queries: Tensor, first: int, end: int, window: int | None) -> Tensor:
+        keys = torch.arange(first, end, device=queries.device)
+        return causal_bias(queries, keys, window, self.memory.dtype)

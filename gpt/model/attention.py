@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol, Self
 
 import torch
@@ -19,15 +20,37 @@ class Attend(Protocol):
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor: ...
 
 
+class SlidingAttend(Protocol):
+    """An `Attend` that can keep each query to its last `window` keys, its own among them."""
+
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, dropout: float, *, window: int | None = None
+    ) -> Tensor: ...
+
+
+def within(window: int | None, attend: SlidingAttend) -> Attend:
+    return partial(attend, window=window) if window else attend
+
+
 def strip_count(length: int) -> int:
     """A CPU's kernel skips hidden keys in blocks of 512 only, so middling lengths go in strips."""
     return min(4, length // 128) if 256 <= length <= 1536 else 1
 
 
 def fused_attention(
-    q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0, mask: Tensor | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout: float = 0.0,
+    mask: Tensor | None = None,
+    window: int | None = None,
 ) -> Tensor:
-    """Causal attention. `mask` may hide more, and is needed if there are earlier keys."""
+    """Causal attention. `mask` may hide more, and is needed if there are earlier keys.
+
+    A mask has to hold the sliding window itself.
+    """
+    if window and mask is None and window < q.size(1):
+        return _sliding_attention(q, k, v, dropout, window)
     strips = strip_count(q.size(1)) if q.is_cpu else 1
     if strips == 1:
         return _kernel(q, k, v, dropout, mask)
@@ -40,6 +63,18 @@ def fused_attention(
         else:
             bias = mask[..., start:stop, :keys]
         mixed.append(_kernel(strip, k[:, :keys], v[:, :keys], dropout, bias))
+    return torch.cat(mixed, dim=1)
+
+
+def _sliding_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float, window: int) -> Tensor:
+    """A window of queries at a time, so that the work grows only in step with the length."""
+    places = torch.arange(min(2 * window, q.size(1)), device=q.device)
+    band = causal_bias(places[window:], places, window, q.dtype)
+    mixed = [fused_attention(q[:, :window], k[:, :window], v[:, :window], dropout)]
+    for start in range(window, q.size(1), window):
+        strip, seen = q[:, start : start + window], slice(start - window, start + window)
+        bias = band[: strip.size(1), : window + strip.size(1)]
+        mixed.append(fused_attention(strip, k[:, seen], v[:, seen], dropout, bias))
     return torch.cat(mixed, dim=1)
 
 
@@ -68,6 +103,12 @@ def as_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return bias[..., :keys].masked_fill_(~visible, -torch.inf)
 
 
+def causal_bias(queries: Tensor, keys: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
+    """The mask for queries and keys at these positions."""
+    visible = keys <= queries[:, None]
+    return as_bias(visible & (keys > queries[:, None] - window) if window else visible, dtype)
+
+
 def changing_shapes() -> AbstractContextManager[object]:
     """Rules out cuDNN's kernel, the default on an H100, which makes a new plan for every shape."""
     return sdpa_kernel(
@@ -92,7 +133,7 @@ class PackedAttention:
     """The number and length of the padded rows in each call of the kernel."""
     masks: tuple[Tensor | None, ...]
     """For each of those calls; None where it is plainly causal."""
-    _biases: dict[torch.dtype, list[Tensor | None]] = field(default_factory=dict, init=False)
+    _biases: dict[object, list[Tensor | None]] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(cls, lengths: list[int], reach: Tensor) -> Self:
@@ -120,20 +161,31 @@ class PackedAttention:
         masks = tuple(mask if mask is None else move(mask) for mask in self.masks)
         return type(self)(move(self.spread), move(self.gather), self.blocks, masks)
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, dropout: float, *, window: int | None = None
+    ) -> Tensor:
         sizes = [count * length for count, length in self.blocks]
         is_padded = len(self.spread) > len(self.gather)
         rows = (x.squeeze(0) for x in (q, k, v))
         parts = ((x.index_select(0, self.spread) if is_padded else x).split(sizes) for x in rows)
-        if q.dtype not in self._biases:  # once, or every layer would keep a copy of its own
-            self._biases[q.dtype] = [m if m is None else as_bias(m, q.dtype) for m in self.masks]
+        if (kind := (q.dtype, window)) not in self._biases:  # or each layer would keep a copy
+            masks = (m if m is None else _narrowed(m, window) for m in self.masks)
+            self._biases[kind] = [m if m is None else as_bias(m, q.dtype) for m in masks]
         mixed = []
         with changing_shapes():
-            for block, bias, *qkv in zip(self.blocks, self._biases[q.dtype], *parts, strict=True):
+            for block, bias, *qkv in zip(self.blocks, self._biases[kind], *parts, strict=True):
                 q, k, v = (x.unflatten(0, block) for x in qkv)
-                mixed.append(fused_attention(q, k, v, dropout, bias).flatten(0, 1))
+                mixed.append(fused_attention(q, k, v, dropout, bias, window).flatten(0, 1))
         joined = torch.cat(mixed)
         return (joined.index_select(0, self.gather) if is_padded else joined)[None]
+
+
+def _narrowed(visible: Tensor, window: int | None) -> Tensor:
+    """Counts by position in the example, which is the number of tokens that one sees."""
+    if not window:
+        return visible
+    positions = visible.sum(-1, keepdim=True)
+    return visible & (positions.mT > positions - window)
 
 
 def _mask(reach: Tensor) -> Tensor | None:

@@ -1,8 +1,16 @@
 """Every switch of the model, and the named settings of them."""
 
+import math
 from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_serializer, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_serializer,
+    model_validator,
+)
 
 from gpt.section import Section
 
@@ -10,8 +18,14 @@ DERIVED = ("heads", "kv_heads", "head_size", "ffn_width")
 """These follow from the width unless they are given, and are then stored as null."""
 
 
-class RopeScaling(Section):
-    """Llama 3's stretching of the slow rotary frequencies."""
+class LinearScaling(Section):
+    """Stretches all rotary frequencies alike."""
+
+    factor: PositiveFloat
+
+
+class Llama3Scaling(Section):
+    """Stretches only the slow rotary frequencies."""
 
     factor: float
     low_freq_factor: float
@@ -33,9 +47,13 @@ class Shape(Section):
     head_size: PositiveInt = 0
     """By default width / heads."""
     ffn_width: PositiveInt = 0
-    """Inner size of the feed-forward; by default 8/3 of width for SwiGLU and 4 times otherwise."""
+    """Inner size of the feed-forward; by default 8/3 of width if gated and 4 times otherwise."""
     context: int = Field(default=1024, ge=2)
     """Tokens that the model sees at once."""
+    sliding_window: PositiveInt | None = None
+    """A token attends to only this many, itself included."""
+    global_layers: list[NonNegativeInt] = []
+    """The layers, counted from 0, that have no sliding window."""
     vocab_size: PositiveInt = 50257
     """Set from the tokenizer."""
     pad_vocab_to: PositiveInt = 128
@@ -44,22 +62,30 @@ class Shape(Section):
     """How a token learns where it stands."""
     rope_theta: PositiveFloat = 10_000.0
     """Base of the rotary frequencies."""
-    rope_scaling: RopeScaling | None = None
-    """Set when a Llama 3 model is imported."""
-    norm: Literal["rms", "layer"] = "rms"
-    """RMSNorm or LayerNorm."""
+    rope_scaling: Llama3Scaling | LinearScaling | None = None
+    """Set when a model with stretched rotary frequencies is imported, such as Llama 3."""
+    local_rope_theta: PositiveFloat | None = None
+    """Gives the layers with a sliding window a base of their own, and no `rope_scaling`."""
+    norm: Literal["rms", "offset_rms", "layer"] = "rms"
+    """RMSNorm, Gemma's RMSNorm that scales by 1 + weight, or LayerNorm."""
+    sandwich_norm: bool = False
+    """Normalise the outputs of attention and the feed-forward as well as their inputs."""
     norm_eps: PositiveFloat = 1e-6
     """Keeps the norm from dividing by zero."""
-    ffn: Literal["swiglu", "gelu", "relu"] = "swiglu"
+    ffn: Literal["swiglu", "geglu", "gelu", "relu"] = "swiglu"
     """The feed-forward's activation."""
     qk_norm: bool = True
     """Normalise queries and keys, which keeps attention stable at high learning rates."""
+    query_scalar: PositiveInt | None = None
+    """Attention scores are divided by the root of this; by default of the head size."""
     qkv_bias: bool = False
     """Biases on the query, key and value projections."""
     bias: bool = False
     """Biases on the other projections of a block."""
     tied_head: bool = True
     """Use the embedding as the output layer too."""
+    scaled_embedding: bool = False
+    """Multiply the embeddings by the root of the width."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
     """Dropout on embeddings, attention weights and each block's outputs."""
     init: Literal["identity", "gpt2"] = "identity"
@@ -68,6 +94,21 @@ class Shape(Section):
     @property
     def embedding_rows(self) -> int:
         return _round_up(self.vocab_size, self.pad_vocab_to)
+
+    @property
+    def windows(self) -> list[int | None]:
+        """Each layer's sliding window."""
+        layers = range(self.layers)
+        return [None if layer in self.global_layers else self.sliding_window for layer in layers]
+
+    @property
+    def query_gain(self) -> float:
+        """Makes up for the kernels, which divide the scores by the root of the head size."""
+        return math.sqrt(self.head_size / (self.query_scalar or self.head_size))
+
+    @property
+    def is_gated(self) -> bool:
+        return self.ffn in ("swiglu", "geglu")
 
     @property
     def unit_embedding(self) -> bool:
@@ -83,8 +124,8 @@ class Shape(Section):
 
     @model_validator(mode="after")
     def _derive_sizes(self) -> Self:
-        # SwiGLU has three matrices to the others' two, so 8/3 gives as many parameters as 4.
-        inner = _round_up(8 * self.width // 3, 32) if self.ffn == "swiglu" else 4 * self.width
+        # A gate makes three matrices to the others' two, so 8/3 gives as many parameters as 4.
+        inner = _round_up(8 * self.width // 3, 32) if self.is_gated else 4 * self.width
         heads = self.heads or max(1, self.width // 128)
         for name, size in zip(DERIVED, (heads, heads, self.width // heads, inner), strict=True):
             vars(self)[name] = getattr(self, name) or size
@@ -96,6 +137,16 @@ class Shape(Section):
             raise ValueError(f"rotary positions need an even head size, not {self.head_size}")
         if self.positions == "sinusoidal" and self.width % 2:
             raise ValueError(f"sinusoidal positions need an even width, not {self.width}")
+        return self
+
+    @model_validator(mode="after")
+    def _check_windows(self) -> Self:
+        if (self.global_layers or self.local_rope_theta) and not self.sliding_window:
+            raise ValueError("global_layers and local_rope_theta need a sliding_window")
+        if self.local_rope_theta and self.positions != "rotary":
+            raise ValueError("local_rope_theta needs rotary positions")
+        if (last := max(self.global_layers, default=0)) >= self.layers:
+            raise ValueError(f"global_layers has {last}, but the last layer is {self.layers - 1}")
         return self
 
     @field_serializer(*DERIVED)
@@ -117,6 +168,14 @@ GPT2_SWITCHES: dict[str, Any] = {
     "bias": True,
     "pad_vocab_to": 1,
     "init": "gpt2",
+}
+
+GEMMA3_SWITCHES: dict[str, Any] = {
+    "norm": "offset_rms",
+    "sandwich_norm": True,
+    "ffn": "geglu",
+    "qk_norm": True,
+    "scaled_embedding": True,
 }
 
 PRESETS: dict[str, dict[str, Any]] = {

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from gpt.model.attention import Attend, fused_attention
+from gpt.model.attention import Attend, SlidingAttend, fused_attention, within
 from gpt.model.loss import (
     CrossEntropy,
     Shortlist,
@@ -22,18 +22,31 @@ from gpt.model.loss import (
     head_loss,
     log_probabilities,
 )
-from gpt.model.positions import Rotation, rotate, rotation_at, sinusoids
+from gpt.model.positions import Rotation, layer_rotations, rotate, sinusoids
 from gpt.model.shape import Shape
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "swiglu": F.silu,
+    "geglu": partial(F.gelu, approximate="tanh"),
     "gelu": partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
 }
 
 
+class OffsetRMSNorm(nn.Module):
+    """Scales by 1 + weight, in fp32: in 16 bits that sum would lose most of a small weight."""
+
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.zeros(size)), eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x.float(), x.shape[-1:], 1 + self.weight.float(), self.eps).to(x.dtype)
+
+
 def make_norm(shape: Shape, size: int) -> nn.Module:
-    return (nn.RMSNorm if shape.norm == "rms" else nn.LayerNorm)(size, eps=shape.norm_eps)
+    kinds = {"rms": nn.RMSNorm, "offset_rms": OffsetRMSNorm, "layer": nn.LayerNorm}
+    return kinds[shape.norm](size, eps=shape.norm_eps)
 
 
 class Attention(nn.Module):
@@ -41,7 +54,8 @@ class Attention(nn.Module):
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.head_size, self.dropout = shape.head_size, shape.dropout
+        self.head_size, self.query_gain = shape.head_size, shape.query_gain
+        self.dropout = shape.dropout
         queries, keys = shape.heads * self.head_size, shape.kv_heads * self.head_size
         self.q_proj = nn.Linear(shape.width, queries, bias=shape.qkv_bias)
         self.k_proj = nn.Linear(shape.width, keys, bias=shape.qkv_bias)
@@ -57,6 +71,8 @@ class Attention(nn.Module):
         v = self.v_proj(x).unflatten(-1, heads)
         if rotation is not None:
             q, k = rotate(q, rotation), rotate(k, rotation)
+        if self.query_gain != 1:
+            q = q * self.query_gain
         mixed = attend(q, k, v, self.dropout if self.training else 0.0)
         return self.o_proj(mixed.flatten(-2))
 
@@ -67,7 +83,7 @@ class FeedForward(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         widen = partial(nn.Linear, shape.width, shape.ffn_width, bias=shape.bias)
-        self.gate_proj = widen() if shape.ffn == "swiglu" else None
+        self.gate_proj = widen() if shape.is_gated else None
         self.up_proj = widen()
         self.down_proj = nn.Linear(shape.ffn_width, shape.width, bias=shape.bias)
         self.activation = ACTIVATIONS[shape.ffn]
@@ -87,10 +103,19 @@ class Block(nn.Module):
         self.self_attn = Attention(shape)
         self.post_attention_layernorm = make_norm(shape, shape.width)
         self.mlp = FeedForward(shape)
+        self.sandwich_norm = shape.sandwich_norm
+        if self.sandwich_norm:
+            self.pre_feedforward_layernorm = make_norm(shape, shape.width)
+            self.post_feedforward_layernorm = make_norm(shape, shape.width)
         self.dropout = nn.Dropout(shape.dropout)
 
     def forward(self, x: Tensor, rotation: Rotation | None, attend: Attend) -> Tensor:
-        x = x + self.dropout(self.self_attn(self.input_layernorm(x), rotation, attend))
+        gathered = self.self_attn(self.input_layernorm(x), rotation, attend)
+        if self.sandwich_norm:  # a norm on either side of each part
+            x = x + self.dropout(self.post_attention_layernorm(gathered))
+            worked = self.mlp(self.pre_feedforward_layernorm(x))
+            return x + self.dropout(self.post_feedforward_layernorm(worked))
+        x = x + self.dropout(gathered)
         return x + self.dropout(self.mlp(self.post_attention_layernorm(x)))
 
     @property
@@ -114,16 +139,18 @@ class Decoder(nn.Module):
 
     def forward(self, tokens: Tensor, positions: Tensor, attends: Sequence[Attend]) -> Tensor:
         x = self.embed_tokens(tokens)
-        rotation = None
+        if self.shape.scaled_embedding:
+            x = x * math.sqrt(self.shape.width)
+        rotations: Sequence[Rotation | None] = [None] * self.shape.layers
         match self.shape.positions:
             case "rotary":
-                rotation = rotation_at(positions, self.shape, x.dtype)
+                rotations = layer_rotations(positions, self.shape, x.dtype)
             case "learned":
                 x = x + self.embed_positions(positions)
             case "sinusoidal":
                 x = x + sinusoids(positions, self.shape.width).to(x.dtype)
         x = self.dropout(x)
-        for block, attend in zip(self.layers, attends, strict=True):
+        for block, rotation, attend in zip(self.layers, rotations, attends, strict=True):
             if self.recompute_activations and self.training:
                 # Saving the random state is needless without dropout, and no CUDA graph can do it.
                 redraws = bool(block.has_dropout)
@@ -178,18 +205,19 @@ class GPT(nn.Module):
         self,
         tokens: Tensor,
         positions: Tensor | None = None,
-        attend: Attend | Sequence[Attend] = fused_attention,
+        attend: SlidingAttend | Sequence[Attend] = fused_attention,
         keep: Tensor | None = None,
     ) -> Tensor:
         """The vectors that the head turns into logits.
 
-        `attend` is one rule for all layers or one for each. `keep` picks, from the flattened
-        tokens, the only ones whose prediction is wanted.
+        `attend` is one rule for all layers, or one for each that knows its sliding window. `keep`
+        picks, from the flattened tokens, the only ones whose prediction is wanted.
         """
         if positions is None:
             positions = torch.arange(tokens.size(1), device=tokens.device)[None]
-        attends = attend if isinstance(attend, Sequence) else [attend] * self.shape.layers
-        hidden = self.model(tokens, positions, attends)
+        if not isinstance(attend, Sequence):
+            attend = [within(window, attend) for window in self.shape.windows]
+        hidden = self.model(tokens, positions, attend)
         return hidden if keep is None else hidden.flatten(0, 1).index_select(0, keep)
 
     @property

@@ -14,7 +14,7 @@ from torch.nn.attention.varlen import varlen_attn
 
 from gpt.model.shape import Shape
 
-OPTIONS: dict[str, Any] = {"window_size": (-1, 0)}  # causal; the last query sees the last key
+OPTIONS: dict[str, Any] = {}
 if "enable_gqa" in inspect.signature(varlen_attn).parameters:  # torch 2.11 needs no flag for it
     OPTIONS["enable_gqa"] = True
 FEWEST_SEQUENCES = 16
@@ -65,10 +65,14 @@ class VarlenAttention:
         starts = move(self.query_starts), move(self.key_starts)
         return type(self)(*starts, None if self.keys is None else move(self.keys), self.longest)
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, dropout: float, *, window: int | None = None
+    ) -> Tensor:
         q, k, v = (x.squeeze(0) for x in (q, k, v))
         if self.keys is not None:  # spare keys go to one more row, and their gradients with them
             k, v = (F.pad(x, (0, 0, 0, 0, 0, 1)).index_select(0, self.keys) for x in (k, v))
         sizes = self.query_starts, self.key_starts, self.longest, self.longest
-        mixed: Any = varlen_attn(q, k, v, *sizes, **OPTIONS)
+        # The keys that a query sees before and after its own, which for the last is the last key.
+        reach = (window - 1 if window else -1, 0)
+        mixed: Any = varlen_attn(q, k, v, *sizes, window_size=reach, **OPTIONS)
         return mixed[None]
