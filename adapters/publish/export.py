@@ -1,17 +1,27 @@
 """`graft export`: a model, with its adapter and chat template, for other programs."""
 
+import json
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
-from adapters.lora.merge import copy_adapter, copy_tuning, merged_model
+from adapters.lora.layers import block_linears
+from adapters.lora.merge import copy_adapter, copy_tuning
 from adapters.lora.store import open_adapter
+from adapters.lora.updates import LayerUpdate, layer_updates
 from adapters.manifest import read_manifest
 from gpt.device.hardware import DTYPES
 from gpt.errors import GraftError
-from gpt.export.huggingface import stock_family, write_huggingface
-from gpt.model.store import open_model
-from gpt.storage.outputs import creating
+from gpt.export.huggingface import GENERATION_FILE, stock_family, write_huggingface
+from gpt.export.ollama import PARAMETERS, modelfile
+from gpt.export.source import Render, Source, Weights
+from gpt.model.store import StoredModel, open_model
+from gpt.model.transformer import GPT, empty_model
+from gpt.notes import note
+from gpt.storage.outputs import creating, write_output
 
-PRECISIONS = {"hf": ("float32", "bfloat16", "float16"), "gguf": ("float32", "float16")}
+FLOATS = ("float32", "bfloat16", "float16")
+PRECISIONS = {"hf": FLOATS, "gguf": (*FLOATS, "q8_0", "q4_0")}
 
 
 def export(
@@ -19,24 +29,29 @@ def export(
 ) -> None:
     if kind not in PRECISIONS:
         raise GraftError(f"cannot export as {kind}: choose from {', '.join(PRECISIONS)}, space")
-    if dtype not in PRECISIONS[kind]:
+    if (dtype := dtype.lower()) not in PRECISIONS[kind]:
         raise GraftError(f"--dtype for {kind} is one of {', '.join(PRECISIONS[kind])}")
     base, stored = open_model(model), open_adapter(adapter) if adapter else None
-    family = stock_family(base.shape)
-    if stored and not merge:
-        if kind == "gguf" or family == "gpt2":  # GPT-2 has one matrix where we have three
-            raise GraftError("in GGUF and in GPT-2 an adapter must be merged: leave out --separate")
+    family, mapped, updates = stock_family(base.shape), _mapped(base), {}
+    if stored:
+        if not merge and family == "gpt2":  # it has one matrix where we have three
+            raise GraftError("in GPT-2 an adapter must be merged: leave out --separate")
+        if not merge and kind == "gguf" and stored.peft_config.get("use_dora"):
+            raise GraftError("GGUF has no DoRA adapters: leave out --separate, to merge it")
         stored.check_base(base.identities)
+        updates = layer_updates(stored, block_linears(mapped))
     manifest = stored.manifest if stored else read_manifest(base.folder)
-    template = manifest.template.as_jinja(base.tokenizer) if manifest else None
+    template, tokenizer = manifest.template if manifest else None, base.tokenizer
+    source = _source(base, template.as_jinja(tokenizer) if template else None)
+    weights = _merged(mapped, updates if merge else {})
+    if kind == "gguf":
+        render: Render | None = template and (
+            lambda messages: tokenizer.decode(template.encode(messages, tokenizer)[0])
+        )
+        _write_for_laptops(source, render, weights, {} if merge else updates, dtype, out)
+        return
     with creating(out) as scratch:
-        weights = merged_model(base, stored if merge else None).to(DTYPES[dtype])
-        if kind == "gguf":
-            from gpt.export.llama_cpp import write_gguf
-
-            write_gguf(weights, base.tokenizer, template, scratch)
-            return
-        write_huggingface(weights, base.tokenizer, template, scratch)
+        write_huggingface(source, weights, DTYPES[dtype], scratch)
         if stored and merge:
             copy_tuning(stored.folder, stored.manifest, scratch)
             return
@@ -45,3 +60,70 @@ def export(
             copy_tuning(base.folder, own, scratch)
         if stored:
             copy_adapter(stored, stored.manifest, scratch / "adapter")
+
+
+def _source(base: StoredModel, chat_template: str | None) -> Source:
+    path = base.folder / GENERATION_FILE
+    try:
+        settings: dict[str, Any] = json.loads(path.read_bytes()) if path.exists() else {}
+    except ValueError as error:
+        raise GraftError(f"{path} is damaged: {error}") from None
+    sampling = {key: settings[key] for key in PARAMETERS if settings.get(key) is not None}
+    if settings.get("do_sample") is False:
+        sampling["temperature"] = 0.0
+    elif settings.get("do_sample"):
+        sampling.setdefault("temperature", 1.0)
+    listed = settings.get("eos_token_id")
+    ends = [base.tokenizer.end_id, *(listed if isinstance(listed, list) else [listed])]
+    end_ids = [end_id for end_id in dict.fromkeys(ends) if end_id is not None]
+    return Source(base.shape, base.tokenizer, end_ids, chat_template, sampling)
+
+
+def _mapped(base: StoredModel) -> GPT:
+    """The model as views of its files, which take no memory of their own."""
+    model, weights = empty_model(base.shape).requires_grad_(False), base.weights()
+    tied = {"lm_head.weight": model.lm_head.weight} if base.shape.tied_head else {}
+    try:
+        model.load_state_dict(weights | tied, assign=True)
+    except RuntimeError as error:
+        problem = str(error).splitlines()[1].strip()
+        raise GraftError(
+            f"{base.folder}: the weights do not fit the shape: {problem:.200}"
+        ) from None
+    model.tie_head()
+    return model
+
+
+def _merged(model: GPT, updates: dict[str, LayerUpdate]) -> Weights:
+    """Summed in fp32, which small updates need in order not to be rounded away."""
+    for name, weight in model.named_parameters():
+        update = updates.get(name.removesuffix(".weight"))
+        yield name, update.merged(weight.float()) if update else weight.detach()
+
+
+def _write_for_laptops(
+    source: Source,
+    render: Render | None,
+    weights: Weights,
+    separate: dict[str, LayerUpdate],
+    dtype: str,
+    out: Path,
+) -> None:
+    """The model, the adapter if it is kept apart, and Ollama's Modelfile for them."""
+    from gpt.export.llama_cpp import write_gguf, write_gguf_lora
+
+    stem = out.name.removesuffix(".gguf")
+    lora, recipe = out.with_name(f"{stem}-lora.gguf"), out.with_name(f"{stem}.Modelfile")
+    with creating(out) as scratch, ExitStack() as others:
+        if separate:
+            layers = {name: (update.down, update.up.T) for name, update in separate.items()}
+            write_gguf_lora(source.shape, layers, others.enter_context(creating(lora)))
+        write_gguf(source, weights, dtype, scratch)
+    if separate:
+        note(f"the adapter is {lora}, for llama.cpp's --lora")
+    try:
+        text = modelfile(source, render, out.name, lora.name if separate else None)
+    except GraftError as error:
+        note(f"wrote no Modelfile for Ollama: {error}")
+    else:
+        write_output(recipe, text, note)

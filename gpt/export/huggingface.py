@@ -10,43 +10,63 @@ from torch import Tensor
 
 from gpt.errors import GraftError
 from gpt.export.pre_tokenizers import pre_tokenizer_name
+from gpt.export.source import Source, Weights
 from gpt.model.huggingface import GPT2_NAMES
-from gpt.model.shape import Shape
+from gpt.model.shape import LinearScaling, Llama3Scaling, Shape
 from gpt.model.store import WEIGHTS_FILE
-from gpt.model.transformer import GPT
-from gpt.tokenizer import DEFINITION_FILE, Tokenizer
+from gpt.tokenizer import DEFINITION_FILE
 
+GENERATION_FILE = "generation_config.json"
 ARCHITECTURES = {
     "gpt2": "GPT2LMHeadModel",
     "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
+    "gemma3_text": "Gemma3ForCausalLM",
 }
+STYLE = ("positions", "norm", "ffn", "sandwich_norm", "scaled_embedding")
+ATTENTION = ("qk_norm", "qkv_bias", "bias")
+EXTRAS = ("sliding_window", "global_layers", "local_rope_theta", "query_scalar")
+
+
+def _family(shape: Shape) -> str | None:
+    style, attention = (tuple(getattr(shape, key) for key in keys) for keys in (STYLE, ATTENTION))
+    if style == ("rotary", "offset_rms", "geglu", True, True) and attention == (True, False, False):
+        # Its local layers are never scaled, and llama.cpp knows only linear scaling for the rest.
+        scales_locally = shape.rope_scaling and shape.sliding_window and not shape.local_rope_theta
+        is_odd = scales_locally or isinstance(shape.rope_scaling, Llama3Scaling)
+        return None if is_odd else "gemma3_text"
+    if shape.local_rope_theta or shape.query_gain != 1:
+        return None
+    if style == ("rotary", "rms", "swiglu", False, False):
+        families = {(True, False, False): "qwen3", (False, True, False): "qwen2"}
+        if not shape.sliding_window:
+            families |= {(False, biased, biased): "llama" for biased in (False, True)}
+        elif not shape.global_layers:
+            families[False, False, False] = "mistral"
+        return families.get(attention)
+    has_plain_heads = shape.heads == shape.kv_heads and shape.heads * shape.head_size == shape.width
+    is_gpt2 = has_plain_heads and shape.bias and not (shape.qk_norm or shape.sliding_window)
+    return "gpt2" if is_gpt2 and style == ("learned", "layer", "gelu", False, False) else None
 
 
 def stock_family(shape: Shape) -> str:
     """The model type in transformers that computes what `shape` does."""
-    style = (shape.positions, shape.norm, shape.ffn)
-    if style == ("rotary", "rms", "swiglu"):
-        families = {(True, False, False): "qwen3", (False, True, False): "qwen2"}
-        families |= {(False, biased, biased): "llama" for biased in (False, True)}
-        if family := families.get((shape.qk_norm, shape.qkv_bias, shape.bias)):
-            return family
-    has_plain_heads = shape.heads == shape.kv_heads and shape.heads * shape.head_size == shape.width
-    has_gpt2_attention = has_plain_heads and shape.bias and not shape.qk_norm
-    if style == ("learned", "layer", "gelu") and has_gpt2_attention:
-        return "gpt2"
-    switches = ("positions", "norm", "ffn", "qk_norm", "qkv_bias", "bias")
+    if family := _family(shape):
+        return family
+    switches = [*STYLE, *ATTENTION, *(key for key in EXTRAS if getattr(shape, key))]
     described = ", ".join(f"{name}={getattr(shape, name)}" for name in switches)
-    raise GraftError(f"no stock model (Qwen3, Qwen2, Llama, GPT-2) has {described} and these heads")
+    raise GraftError(f"no stock model ({', '.join(ARCHITECTURES)}) has {described} and these heads")
 
 
-def stock_weights(model: GPT) -> dict[str, Tensor]:
+def stock_weights(shape: Shape, weights: Weights) -> Weights:
     """Under the stock family's names, and without the padding of the vocabulary."""
-    weights = {name: value.detach() for name, value in model.named_parameters()}
-    for name in weights.keys() & {"model.embed_tokens.weight", "lm_head.weight"}:
-        weights[name] = weights[name][: model.shape.vocab_size]
-    return _as_gpt2(weights) if stock_family(model.shape) == "gpt2" else weights
+    padded = ("model.embed_tokens.weight", "lm_head.weight")
+    cut = (
+        (name, value[: shape.vocab_size] if name in padded else value) for name, value in weights
+    )
+    return _as_gpt2(dict(cut)).items() if stock_family(shape) == "gpt2" else cut
 
 
 def _as_gpt2(weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -66,7 +86,7 @@ def _as_gpt2(weights: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _sizes(shape: Shape) -> dict[str, Any]:
-    if stock_family(shape) == "gpt2":
+    if (family := stock_family(shape)) == "gpt2":
         return {
             "n_layer": shape.layers,
             "n_embd": shape.width,
@@ -76,8 +96,9 @@ def _sizes(shape: Shape) -> dict[str, Any]:
             "layer_norm_epsilon": shape.norm_eps,
             "activation_function": "gelu_new",
         }
-    scaling = shape.rope_scaling and {"rope_type": "llama3", **shape.rope_scaling.model_dump()}
-    return {
+    kind = "linear" if isinstance(shape.rope_scaling, LinearScaling) else "llama3"
+    scaling = shape.rope_scaling and {"rope_type": kind, **shape.rope_scaling.model_dump()}
+    sizes: dict[str, Any] = {
         "num_hidden_layers": shape.layers,
         "hidden_size": shape.width,
         "num_attention_heads": shape.heads,
@@ -88,49 +109,74 @@ def _sizes(shape: Shape) -> dict[str, Any]:
         "rms_norm_eps": shape.norm_eps,
         "rope_theta": shape.rope_theta,
         "rope_scaling": scaling,
-        "hidden_act": "silu",
-        "attention_bias": shape.bias,
-        "mlp_bias": shape.bias,
     }
+    layer_types = ["sliding_attention" if window else "full_attention" for window in shape.windows]
+    if shape.sliding_window:
+        sizes["sliding_window"] = shape.sliding_window
+    if family == "gemma3_text":
+        return sizes | {
+            "hidden_activation": "gelu_pytorch_tanh",
+            "query_pre_attn_scalar": shape.query_scalar or shape.head_size,
+            "rope_local_base_freq": shape.local_rope_theta or shape.rope_theta,
+            "layer_types": layer_types,
+            "pad_token_id": None,  # or token 0 would be hidden, whatever it is
+        }
+    if shape.sliding_window and family != "mistral":
+        sizes |= {"use_sliding_window": True, "layer_types": layer_types}
+    return sizes | {"hidden_act": "silu", "attention_bias": shape.bias, "mlp_bias": shape.bias}
 
 
-def write_huggingface(
-    model: GPT, tokenizer: Tokenizer, chat_template: str | None, folder: Path
-) -> None:
-    shape, weights = model.shape, stock_weights(model)
+def _generation_config(source: Source) -> dict[str, Any]:
+    """transformers ignores sampling settings without `do_sample`, and has no temperature of 0."""
+    config = {"bos_token_id": source.start_id, "eos_token_id": list(source.end_ids)}
+    if not source.sampling:
+        return config
+    if source.sampling.get("temperature") != 0:
+        return config | {"do_sample": True} | source.sampling
+    penalty = source.sampling.get("repetition_penalty", 1.0)
+    return config | {"do_sample": False, "repetition_penalty": penalty}
+
+
+def write_huggingface(source: Source, weights: Weights, dtype: torch.dtype, folder: Path) -> None:
+    shape, tokenizer = source.shape, source.tokenizer
+    tensors = {name: value.to(dtype) for name, value in stock_weights(shape, weights)}
     if stock_family(shape) == "qwen2" and pre_tokenizer_name(tokenizer) != "qwen2":
         # transformers gives every Qwen2 model Qwen's way of splitting text, whatever its files
         # say. A Llama whose other biases are zero computes the same, and keeps its tokenizer.
+        if shape.sliding_window:
+            raise GraftError(
+                "a Qwen2 with a sliding window can be exported only with Qwen's tokenizer"
+            )
         shape = shape.model_copy(update={"bias": True})
-        weights = {
+        tensors = {
             name.replace(".weight", ".bias"): value.new_zeros(len(value))
-            for name, value in weights.items()
+            for name, value in tensors.items()
             if name.endswith("_proj.weight")
-        } | weights
+        } | tensors
     family = stock_family(shape)
-    start_id = next(iter(tokenizer.start_ids), tokenizer.end_id)
     config = {
         "model_type": family,
         "architectures": [ARCHITECTURES[family]],
         **_sizes(shape),
         "vocab_size": shape.vocab_size,
         "tie_word_embeddings": shape.tied_head,
-        "bos_token_id": start_id,
+        "bos_token_id": source.start_id,
         "eos_token_id": tokenizer.end_id,
-        "dtype": str(model.lm_head.weight.dtype).removeprefix("torch."),
+        "dtype": str(dtype).removeprefix("torch."),
     }
     tokenizer_config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "bos_token": tokenizer.decode([start_id]),
+        "bos_token": tokenizer.decode([source.start_id]),
         "eos_token": tokenizer.decode([tokenizer.end_id]),
         "model_max_length": shape.context,
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }
     folder.mkdir()
-    save_file(weights, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+    save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config, indent=2))
+    (folder / GENERATION_FILE).write_text(json.dumps(_generation_config(source), indent=2))
     (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config, indent=2))
     (folder / DEFINITION_FILE).write_text(tokenizer.definition, encoding="utf-8")
-    if chat_template:
-        (folder / "chat_template.jinja").write_text(chat_template, encoding="utf-8")
+    if source.chat_template:
+        (folder / "chat_template.jinja").write_text(source.chat_template, encoding="utf-8")

@@ -1,60 +1,58 @@
-"""A GGUF file, for llama.cpp and what is built on it."""
+"""GGUF files of a model and of an adapter, for llama.cpp and what is built on it."""
 
-import json
+from collections.abc import Mapping
 from pathlib import Path
 
 import gguf
+import numpy as np
 import torch
+from gguf import GGMLQuantizationType as Type
+from gguf import LlamaFileType
 from torch import Tensor
 
 from gpt.errors import GraftError
 from gpt.export.huggingface import stock_family, stock_weights
-from gpt.export.pre_tokenizers import pre_tokenizer_name
+from gpt.export.source import Source, Weights
+from gpt.export.vocabularies import add_vocabulary
 from gpt.model.positions import rotary_frequencies
-from gpt.model.shape import Shape
-from gpt.model.transformer import GPT
-from gpt.tokenizer import BYTE_SPELLINGS, Tokenizer
+from gpt.model.shape import LinearScaling, Shape
+from gpt.notes import note
+
+TYPES = {
+    "float32": (Type.F32, LlamaFileType.ALL_F32),
+    "bfloat16": (Type.BF16, LlamaFileType.MOSTLY_BF16),
+    "float16": (Type.F16, LlamaFileType.MOSTLY_F16),
+    "q8_0": (Type.Q8_0, LlamaFileType.MOSTLY_Q8_0),
+    "q4_0": (Type.Q4_0, LlamaFileType.MOSTLY_Q4_0),
+}
+ROWS_AT_ONCE = 4096
+GEMMA3_27B_LAYERS = 62
 
 
-def _spelled(text: str) -> str:
-    return "".join(BYTE_SPELLINGS[byte] for byte in text.encode())
+def _architecture(shape: Shape) -> str:
+    family = stock_family(shape)
+    return {"mistral": "llama", "gemma3_text": "gemma3"}.get(family, family)
 
 
-def _add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, size: int) -> None:
-    definition = json.loads(tokenizer.definition)
-    tokens = {index: token for token, index in tokenizer.vocabulary.items()}
-    controls = {tokenizer.end_id, *(t["id"] for t in definition["added_tokens"] if t["special"])}
-    # Characters are the same tokens however the text is split.
-    pre_tokenizer = "gpt-2" if tokenizer.kind == "char" else pre_tokenizer_name(tokenizer)
-    if pre_tokenizer is None:
-        raise GraftError(
-            "llama.cpp would split text differently from this tokenizer, which is not byte-level "
-            "with the pre-tokenizer of GPT-2, SmolLM, Qwen or Llama 3: export with --format hf"
-        )
-    if tokenizer.kind == "char":
-        # Byte pairs whose only merges put the bytes of one character together.
-        tokens = {index: _spelled(token) for index, token in tokens.items()}
-        characters = (token for index, token in tokens.items() if index not in controls)
-        merges = sorted({f"{c[:n]} {c[n]}" for c in characters for n in range(1, len(c))})
-        merges.append(f"{BYTE_SPELLINGS[255]} {BYTE_SPELLINGS[255]}")  # never occurs; one is needed
-    else:
-        merges = [m if isinstance(m, str) else " ".join(m) for m in definition["model"]["merges"]]
-    kinds = dict.fromkeys(tokens, gguf.TokenType.NORMAL)
-    kinds |= {token["id"]: gguf.TokenType.USER_DEFINED for token in definition["added_tokens"]}
-    kinds |= dict.fromkeys(controls, gguf.TokenType.CONTROL)
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(pre_tokenizer)
-    writer.add_token_list([tokens.get(index, f"[PAD{index}]") for index in range(size)])
-    writer.add_token_types([kinds.get(index, gguf.TokenType.UNUSED) for index in range(size)])
-    writer.add_token_merges(merges)
-    writer.add_bos_token_id(next(iter(tokenizer.start_ids), tokenizer.end_id))
-    writer.add_eos_token_id(tokenizer.end_id)
-    writer.add_add_bos_token(bool(tokenizer.start_ids))
+def _add_window(writer: gguf.GGUFWriter, shape: Shape, window: int) -> None:
+    """llama.cpp describes Gemma's layers by a period, of which the last one is global."""
+    period = min(shape.global_layers, default=shape.layers) + 1
+    if sorted(shape.global_layers) != list(range(period - 1, shape.layers, period)):
+        raise GraftError("in GGUF, global layers must be evenly spaced: export with --format hf")
+    writer.add_sliding_window(window)
+    writer.add_sliding_window_pattern(period)
+    writer.add_rope_freq_base_swa(shape.local_rope_theta or shape.rope_theta)
 
 
 def _add_shape(writer: gguf.GGUFWriter, shape: Shape) -> None:
+    context, window = shape.context, shape.sliding_window
+    if window and writer.arch == "gemma3":
+        _add_window(writer, shape, window)
+    elif window and window < context:
+        note(f"llama.cpp has no sliding window for this model, so its context is {window:,} there")
+        context = window
     writer.add_block_count(shape.layers)
-    writer.add_context_length(shape.context)
+    writer.add_context_length(context)
     writer.add_embedding_length(shape.width)
     writer.add_feed_forward_length(shape.ffn_width)
     writer.add_head_count(shape.heads)
@@ -67,38 +65,98 @@ def _add_shape(writer: gguf.GGUFWriter, shape: Shape) -> None:
     writer.add_value_length(shape.head_size)
     writer.add_rope_dimension_count(shape.head_size)
     writer.add_rope_freq_base(shape.rope_theta)
-    if shape.rope_scaling:
+    if isinstance(shape.rope_scaling, LinearScaling):
+        writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+        writer.add_rope_scaling_factor(shape.rope_scaling.factor)
+    elif shape.rope_scaling:
         unscaled, cpu = shape.model_copy(update={"rope_scaling": None}), torch.device("cpu")
         factors = rotary_frequencies(unscaled, cpu) / rotary_frequencies(shape, cpu)
         writer.add_tensor("rope_freqs.weight", factors.numpy())
 
 
-def _in_its_layout(family: str, name: str, value: Tensor, head_size: int) -> Tensor:
-    if family == "gpt2" and ".c_" in name:
-        return value.t()
-    if family == "llama" and ("q_proj" in name or "k_proj" in name):
-        # Its Llama rotates neighbours, (0, 1), where ours rotates across halves, (0, half).
-        return value.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
+def _add_sampling(writer: gguf.GGUFWriter, sampling: Mapping[str, float]) -> None:
+    for key, add in {
+        "temperature": writer.add_sampling_temp,
+        "top_p": writer.add_sampling_top_p,
+        "min_p": writer.add_sampling_min_p,
+        "repetition_penalty": writer.add_sampling_penalty_repeat,
+    }.items():
+        if key in sampling:
+            add(sampling[key])
+    if "top_k" in sampling:
+        writer.add_sampling_top_k(int(sampling["top_k"]))
+
+
+def _in_its_layout(shape: Shape, name: str, value: Tensor) -> Tensor:
+    match _architecture(shape):
+        case "gpt2" if ".c_" in name:
+            return value.t()
+        case "llama" if "q_proj" in name or "k_proj" in name:
+            # Its Llama rotates neighbours, (0, 1), where ours rotates across halves, (0, half).
+            return value.unflatten(0, (-1, 2, shape.head_size // 2)).transpose(1, 2).flatten(0, 2)
+        case "gemma3" if "q_norm" in name:
+            # llama.cpp assumes the query scalar of Google's model with as many layers.
+            is_27b = shape.layers == GEMMA3_27B_LAYERS
+            assumed = shape.width // shape.heads if is_27b else shape.head_size
+            return (1 + value.float()) * shape.query_gain * (assumed / shape.head_size) ** 0.5
+        case "gemma3" if "norm" in name:
+            return 1 + value.float()
     return value
 
 
-def write_gguf(model: GPT, tokenizer: Tokenizer, chat_template: str | None, path: Path) -> None:
-    """Matrices keep the model's number format, fp32 or fp16."""
-    shape, family = model.shape, stock_family(model.shape)
-    writer = gguf.GGUFWriter(path, family)
-    _add_shape(writer, shape)
-    _add_vocabulary(writer, tokenizer, shape.vocab_size)
-    if chat_template:
-        writer.add_chat_template(chat_template)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], shape.layers)
-    for name, value in stock_weights(model).items():
-        value = _in_its_layout(family, name, value, shape.head_size).contiguous()
-        if value.ndim == 1 or ".wpe." in name:  # llama.cpp reads these in fp32 only
-            value = value.float()
-        writer.add_tensor(
-            str(names.get_name(name, try_suffixes=(".weight", ".bias"))), value.numpy()
-        )
+def _stored_type(name: str, value: Tensor, wanted: Type) -> Type:
+    if value.ndim == 1 or name.startswith("position_embd"):  # llama.cpp reads these in fp32 only
+        return Type.F32
+    if value.size(1) % gguf.GGML_QUANT_SIZES[wanted][0]:  # no block may span two rows
+        return Type.F16
+    if wanted == Type.Q4_0 and not name.startswith("blk."):  # the head suffers most from 4 bits
+        return Type.Q8_0
+    return wanted
+
+
+def _add_tensor(writer: gguf.GGUFWriter, name: str, value: Tensor, wanted: Type) -> None:
+    kind = _stored_type(name, value, wanted)
+    parts = (part.float().contiguous().numpy() for part in value.split(ROWS_AT_ONCE))
+    stored = np.concatenate([gguf.quantize(part, kind) for part in parts])
+    writer.add_tensor(name, stored, raw_dtype=kind)
+
+
+def _tensor_names(shape: Shape) -> gguf.TensorNameMap:
+    return gguf.get_tensor_name_map(gguf.MODEL_ARCH[_architecture(shape).upper()], shape.layers)
+
+
+def _finish(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def write_gguf(source: Source, weights: Weights, dtype: str, path: Path) -> None:
+    shape, (matrix_type, file_type) = source.shape, TYPES[dtype]
+    writer, names = gguf.GGUFWriter(path, _architecture(shape)), _tensor_names(shape)
+    writer.add_file_type(file_type)
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    _add_shape(writer, shape)
+    add_vocabulary(writer, source)
+    _add_sampling(writer, source.sampling)
+    if source.chat_template:
+        writer.add_chat_template(source.chat_template)
+    for name, value in stock_weights(shape, weights):
+        its_name = str(names.get_name(name, try_suffixes=(".weight", ".bias")))
+        _add_tensor(writer, its_name, _in_its_layout(shape, name, value), matrix_type)
+    _finish(writer)
+
+
+def write_gguf_lora(shape: Shape, layers: Mapping[str, tuple[Tensor, Tensor]], path: Path) -> None:
+    """Each layer's update is `B @ A`, with the adapter's scale in it. They stay in fp32."""
+    writer, names = gguf.GGUFWriter(path, _architecture(shape)), _tensor_names(shape)
+    writer.add_type(gguf.GGUFType.ADAPTER)
+    writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+    rank = len(next(iter(layers.values()))[0])
+    writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, rank)  # it scales by alpha / rank
+    for name, (a, b) in layers.items():
+        weight = f"{names.get_name(name)}.weight"
+        _add_tensor(writer, f"{weight}.lora_a", a, Type.F32)
+        _add_tensor(writer, f"{weight}.lora_b", _in_its_layout(shape, name, b), Type.F32)
+    _finish(writer)

@@ -20,6 +20,13 @@ PRE_TOKENIZERS = {
     "llama-bpe": ([LLAMA3_PATTERN, "bytes"], True),
     "dbrx": ([LLAMA3_PATTERN, "bytes"], False),
 }
+# SentencePiece splits nothing, and spells a blank `▁`. By where it adds one before the text:
+SPACE_PREFIXES: dict[tuple[str, ...], str] = {
+    ("prepend ▁", "blanks to ▁"): "always",
+    ("blanks to ▁",): "never",
+    ("blanks to ▁", "split at blanks"): "never",  # Gemma's, which finds none left
+    **{(f"metaspace {scheme}",): scheme for scheme in ("always", "first", "never")},
+}
 
 
 def _steps(part: dict[str, Any] | None) -> list[str]:
@@ -38,12 +45,32 @@ def _steps(part: dict[str, Any] | None) -> list[str]:
             return [part["pattern"].get("Regex", "unknown")]
         case {"type": "Split", "behavior": "Removed", "invert": True}:  # keeps the same matches
             return [part["pattern"].get("Regex", "unknown")]
+        case {"type": "Prepend", "prepend": "▁"}:
+            return ["prepend ▁"]
+        case {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}:
+            return ["blanks to ▁"]
+        case {"type": "Split", "pattern": {"String": " "}, "invert": False}:
+            return ["split at blanks"]
+        case {"type": "Metaspace", "replacement": "▁", "split": False}:
+            return [f"metaspace {part['prepend_scheme']}"]
     return ["unknown"]
+
+
+def _all_steps(definition: dict[str, Any]) -> list[str]:
+    return _steps(definition.get("normalizer")) + _steps(definition.get("pre_tokenizer"))
 
 
 def pre_tokenizer_name(tokenizer: Tokenizer) -> str | None:
     """None unless it splits in exactly one of the known ways."""
     definition = json.loads(tokenizer.definition)
-    steps = _steps(definition.get("normalizer")) + _steps(definition.get("pre_tokenizer"))
-    found = steps, bool(definition["model"].get("ignore_merges"))
+    found = _all_steps(definition), bool(definition["model"].get("ignore_merges"))
     return next((name for name, known in PRE_TOKENIZERS.items() if known == found), None)
+
+
+def space_prefix(tokenizer: Tokenizer) -> str | None:
+    """`always`, `first` or `never`; None unless it is SentencePiece's, with byte fallback."""
+    definition = json.loads(tokenizer.definition)
+    model = definition["model"]
+    if not model.get("byte_fallback") or model.get("ignore_merges"):
+        return None
+    return SPACE_PREFIXES.get(tuple(_all_steps(definition)))

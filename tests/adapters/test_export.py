@@ -17,6 +17,7 @@ from gpt.generate.sampling import Sampling
 from gpt.model.shape import GPT2_SWITCHES
 from gpt.model.store import open_model
 from gpt.tokenizer import CharTokenizer, ImportedTokenizer, load_tokenizer
+from tests.architectures import OPTIONS, checkpoint
 from tests.helpers import ASCII, execute, random_model, run_sft, save_model
 from tests.llama_cpp import continuation, llama_server, needs_llama_cpp
 from tests.serving import peft_adapter
@@ -90,6 +91,25 @@ def test_each_stock_shape_gives_the_same_logits_in_transformers(graft, tmp_path,
     torch.testing.assert_close(logits_of(tmp_path / "hf"), logits_of(model))
 
 
+@pytest.mark.parametrize("family", [*OPTIONS, "gemma3"])
+def test_sliding_windows_survive_an_export(graft, tmp_path, family):
+    tokenizer, out = tokenizer_like("qwen2" if family == "qwen2" else "smollm"), tmp_path / "hf"
+    original = checkpoint(tmp_path / "model", family, tokenizer)
+    assert graft("export", tmp_path / "model", "--format=hf", "--out", out)[0] == 0
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(out)
+    assert_same_logits(theirs, original(TOKENS).logits.detach())
+    assert transformers.AutoTokenizer.from_pretrained(out).encode(TEXT) == tokenizer.encode(TEXT)
+    assert open_model(out).shape == open_model(tmp_path / "model").shape
+
+
+def test_weights_that_do_not_fit_their_shape_are_not_exported(graft, tmp_path):
+    model, wider = (save_model(random_model(width=n), tmp_path / str(n)) for n in (32, 64))
+    shutil.copy(wider / "model.safetensors", model)
+    assert (
+        "do not fit the shape" in graft("export", model, "--format=hf", "--out", tmp_path / "o")[2]
+    )
+
+
 @pytest.mark.parametrize("placing", ["--merge", "--separate"])
 def test_a_model_pretrained_here_runs_with_its_adapter_and_template_elsewhere(
     graft, tmp_path, demo, placing
@@ -128,7 +148,11 @@ def test_a_model_pretrained_here_answers_the_same_in_llama_cpp(graft, tmp_path, 
     )[1]
     prompt = "<|user|>\nName the day after Friday.\n<|assistant|>\n"
     with llama_server(path) as post:
-        assert continuation(post, prompt, 30)["content"] == ours.strip() == "It is Saturday."
+        chat = [{"role": "user", "content": "Name the day after Friday."}]
+        assert post("/apply-template", messages=chat)["prompt"] == prompt
+        (reply,) = post("/v1/chat/completions", messages=chat, temperature=0)["choices"]
+    assert reply["message"]["content"] == ours.strip() == "It is Saturday."
+    assert reply["finish_reason"] == "stop"
 
 
 @needs_llama_cpp
