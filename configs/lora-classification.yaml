@@ -7,3 +7,6 @@ model:
   base: HuggingFaceTB/SmolLM2-135M  # or a run folder of your own
 data:
   path: hf:mteb/banking77  # CC BY 4.0
+  split: [0.9, 0.05, 0.05]
+train:
+  epochs: 3

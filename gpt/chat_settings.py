@@ -66,6 +66,8 @@ def read_chat_settings(folder: Path) -> ChatSettings:
     ends = (settings.get("eos_token_id") for settings in (generation, model))
     end_ids = (one for end in ends for one in (end if isinstance(end, list) else [end]))
     sampling = {key: generation[key] for key in SAMPLING_KEYS if generation.get(key) is not None}
+    if (draws := generation.get("do_sample")) is not None:
+        sampling["temperature"] = sampling.get("temperature", 1.0) if draws else 0.0
     return ChatSettings(
         _template(folder, tokenizer.get("chat_template")),
         {
@@ -74,6 +76,6 @@ def read_chat_settings(folder: Path) -> ChatSettings:
             if name.endswith("_token") and isinstance(token, str | dict)
         },
         [one for one in dict.fromkeys(end_ids) if one is not None],
-        sampling | ({"temperature": 0} if generation.get("do_sample") is False else {}),
+        sampling,
         _prepend_scheme(tokenizer),
     )

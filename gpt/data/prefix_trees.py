@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from gpt.data.shards import Ids
 
-MIN_SHARE = 0.25
+MIN_SHARE = 0.125
 """A row must share this much of itself: less would not pay for the attention mask."""
 MAX_GROWTH, MAX_EXTRA_TOKENS = 3, 512
 """How much longer than its newest row a tree gets. It is never split between passes, and its
