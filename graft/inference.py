@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
-from graft.training import running
+from gpt.errors import GraftError
+from graft.training import Columns, TaskFiles, running
 
 if TYPE_CHECKING:
     from adapters.answering.catalog import Catalog
@@ -23,8 +24,10 @@ class Model:
     `sampling` takes the fields of `adapters.tasks.Sampling`; what is left out is the task's own.
     """
 
-    def __init__(self, engine: "Engine", catalog: "Catalog") -> None:
-        self._engine, self._catalog = engine, catalog
+    def __init__(
+        self, engine: "Engine", catalog: "Catalog", identity: Mapping[str, object]
+    ) -> None:
+        self._engine, self._catalog, self._identity = engine, catalog, identity
 
     @property
     def adapters(self) -> list[str]:
@@ -45,6 +48,36 @@ class Model:
         if isinstance(prompts, str):
             return self._answers([prompts], adapter, sampling)[0]
         return self._answers(prompts, adapter, sampling)
+
+    def generate_file(
+        self,
+        source: str | Path,
+        out: str | Path,
+        adapter: str | None = None,
+        *,
+        columns: Columns | None = None,
+        progress: bool = True,
+        **sampling: Any,
+    ) -> dict[str, int]:
+        """Write each record of `source` to `out` with its answer, or resume that.
+
+        Returns how many answers have each `finish_reason`.
+        """
+        from adapters.answering.whole_files import FileAnswerer, check_answers_file
+        from adapters.tasks import load_task
+        from adapters.tuning.prompts import PromptReader
+
+        check_answers_file(out := Path(out).expanduser(), str(source))
+        catalog, name = self._catalog, adapter or (self.adapters or ["base"])[0]
+        catalog.check(name)
+        if name == "auto" or (not adapter and len(self.adapters) > 1):
+            raise GraftError(f"name one adapter for the file: {', '.join(catalog.names[1:])}")
+        served = catalog.models[name]
+        reader = PromptReader(served.task or load_task("instruction"), str(source), columns or {})
+        settings = served.sampling_with(**sampling)
+        answerer = FileAnswerer(self._engine, served, settings, catalog.index, self._identity)
+        with running(progress):
+            return answerer.answer(reader.queries, out)
 
     def chat(self, messages: Chat, adapter: str | None = None, **sampling: Any) -> str:
         """The assistant's next message."""
@@ -84,13 +117,18 @@ def load(
     index: str | Path | None = None,
     dtype: str = "auto",
     int8: bool = False,
+    task_files: TaskFiles = (),
 ) -> Model:
     """`model` is a run, a model folder or a hub id.
 
-    `adapters` is one, a folder of them, or a mapping from names to adapters.
+    `adapters` is one, a folder of them, or a mapping from names to adapters. `task_files` hold
+    those of their tasks that are not installed.
     """
     from adapters.answering.assistant import Assistant
     from adapters.answering.catalog import open_catalog
+    from adapters.task_files import add_task_files
 
+    add_task_files(task_files)
     assistant = Assistant(model, dtype, int8)
-    return Model(assistant.engine, open_catalog(assistant, adapters, index))
+    identity = {"model": sorted(assistant.identities), "precision": [dtype, int8]}
+    return Model(assistant.engine, open_catalog(assistant, adapters, index), identity)

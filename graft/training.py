@@ -8,6 +8,9 @@ from typing import Any
 
 Keys = Mapping[str, Any] | Sequence[str]
 Examples = Iterable[Mapping[str, Any]]
+Columns = Mapping[str, str | None]
+"""A field's column, as in `data.columns`."""
+TaskFiles = str | Path | Sequence[str | Path]
 
 
 @contextmanager
@@ -40,24 +43,30 @@ def pretrain(recipe: str | Path, keys: Keys = (), *, progress: bool = True) -> P
 
 
 def sft(
-    recipe: str | Path, keys: Keys = (), *, examples: Examples | None = None, progress: bool = True
+    recipe: str | Path,
+    keys: Keys = (),
+    *,
+    examples: Examples | None = None,
+    validation: Examples | None = None,
+    progress: bool = True,
 ) -> Path:
     """Fine-tune an adapter or a whole model, or resume that. Returns the run's folder.
 
-    `examples` (dicts, a `datasets.Dataset` or a DataFrame) take the place of `data.path`.
+    `examples` (dicts, a `datasets.Dataset` or a DataFrame) take the place of `data.path`, and
+    `validation` that of `data.validation`.
     """
     from adapters.config import SftConfig
+    from adapters.tuning.in_memory import as_source
     from gpt.recipes import as_overrides, load_config
 
-    if examples is not None:
-        from adapters.tuning.in_memory import as_file
-
-        keys = dict(as_overrides(keys)) | {"data.path": as_file(examples)}
+    for key, given in ("data.path", examples), ("data.validation", validation):
+        if given is not None:
+            keys = dict(as_overrides(keys)) | {key: as_source(given)}
     config = load_config(SftConfig, str(recipe), keys)
     from adapters.tuning.sft import fine_tune
     from gpt.storage.outputs import reading_from
 
-    with running(progress), reading_from(str(recipe)):
+    with running(progress), reading_from(str(recipe), *config.data.validation or ()):
         fine_tune(config)
     gc.collect()
     return config.run.dir
@@ -65,21 +74,28 @@ def sft(
 
 def evaluate(
     model: str | Path,
-    task: str,
-    data: str | Path | Examples,
+    task: str | Path,
+    data: str | Path | Examples | None = None,
     *,
     adapter: str | Path | None = None,
+    columns: Columns | None = None,
     limit: int | None = None,
-    index: str | Path | None = None,
+    shots: int = 0,
+    shots_from: str | Path | Examples | None = None,
+    task_files: TaskFiles = (),
     progress: bool = True,
     **options: Any,
 ) -> dict[str, float]:
     """The metrics of `graft eval --json`. `options` are its other ones, such as `dtype`."""
     from adapters.evaluation.comparison import Evaluation
-    from adapters.tuning.in_memory import as_file
+    from adapters.task_files import add_task_files
+    from adapters.tuning.in_memory import as_source
 
-    source = str(data if isinstance(data, str | Path) else as_file(data))
-    evaluation = Evaluation(task, source, limit, index=index, **options)
+    add_task_files(task_files)
+    source, solved = (None if given is None else as_source(given) for given in (data, shots_from))
+    evaluation = Evaluation(
+        str(task), source, limit, columns=columns or {}, shots=shots, shots_from=solved, **options
+    )
     with running(progress):
         (result,) = evaluation.score(str(model), [str(adapter) if adapter else None])
     return result.metrics

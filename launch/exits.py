@@ -60,5 +60,9 @@ def exiting_cleanly() -> Iterator[None]:
             _fail("the host is out of memory: free some of it, or use a smaller model")
         if isinstance(error, RuntimeError) and LOST_PEER.search(str(error)):
             _fail("another rank has died; run the same command to resume from the last checkpoint")
+        from adapters.plugins import line_in_plugin
+
+        if line := line_in_plugin(error):
+            _fail(f"{line}: {error!r}")
         _leave_peers(error)
         raise

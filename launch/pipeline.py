@@ -21,7 +21,7 @@ from typer.main import get_command
 
 from adapters.config import TRAINING_CONFIGS, SftConfig
 from adapters.evaluation.comparison import Evaluation
-from adapters.tasks import load_task
+from adapters.task_files import add_task_files, open_task
 from gpt.data.sources.folders import files_matching
 from gpt.errors import GraftError
 from gpt.recipes import check, load_config, read_recipe
@@ -61,7 +61,9 @@ class Stage:
     def inputs(self, made: Sequence[Path]) -> list[object]:
         """The state of the files that it names, apart from those that the pipeline has `made`."""
         named = [word.rpartition("=")[2] for word in self.words[1:]]
-        patterns = map(expanduser, [*named, *self.recipe.get("data", {}).get("path", ())])
+        data, task = self.recipe.get("data", {}), self.recipe.get("task", "")
+        named += [*data.get("path", ()), *(data.get("validation") or ())]
+        patterns = map(expanduser, named + [task] * task.endswith(".py"))
         named_paths = (Path(escape(p) if exists(p) else p) for p in patterns if p)
         found = (f for p in named_paths for glob in (p, p / "**") for f in files_matching(glob))
         files = {f for f in map(Path.resolve, found) if not any(map(f.is_relative_to, made))}
@@ -90,10 +92,13 @@ def _read_stage(app: Typer, name: str, line: str, values: dict[str, str]) -> Sta
     if kind := TRAINING_CONFIGS.get(words[0]):
         config = load_config(kind, given["config"], given["overrides"] or [])
         if isinstance(config, SftConfig):
-            load_task(config.task)
+            open_task(config.task)
         return Stage(name, words, config.run.dir, config.model_dump(mode="json"))
+    add_task_files(given.get("task_files") or ())
+    if words[0] == "chat":
+        raise GraftError("chat waits for someone to type, so it cannot be a stage")
     if words[0] == "eval":
-        Evaluation(given["task"], given["data"])
+        Evaluation(given["task"], given["data"], shots=given["shots"])
     if words[0] == "eval" and not given["out"]:
         given["out"] = Path(values["dir"], "scores", f"{name}.json")
         words += ["--out", str(given["out"])]
@@ -153,7 +158,7 @@ class Pipeline:
                 continue
             for later in stages[number:]:
                 self.state[later.name]["finished"] = None
-            self._move_earlier_output_aside(stage, record)
+            self._move_earlier_output_aside(stage, record, key)
             self._save()
             print(f"\n== {stage.name}: graft {shlex.join(stage.words)}", flush=True)
             started = time.monotonic()
@@ -169,10 +174,13 @@ class Pipeline:
     def _save(self) -> None:
         write_versioned(self.folder / STATE_FILE, FORMAT_VERSION, {"stages": self.state})
 
-    def _move_earlier_output_aside(self, stage: Stage, record: dict[str, Any]) -> None:
-        """Exports overwrite nothing, so what this stage wrote before is moved aside."""
-        if stage.command not in ("export", "adapters") or not (out := stage.output):
+    def _move_earlier_output_aside(self, stage: Stage, record: dict[str, Any], key: str) -> None:
+        """These commands overwrite nothing, so what the stage wrote before is moved aside."""
+        if stage.command not in ("export", "adapters", "generate") or not (out := stage.output):
             return
+        if stage.command == "generate" and record.get("begun") == key and out.exists():
+            return  # it resumes
+        record["begun"] = key
         if out.exists() and record.get("wrote") == str(out):
             print(f"the earlier {out} is now {out.rename(unused_path(out))}", flush=True)
         record["wrote"] = None if out.exists() else str(out)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import socket
 from base64 import b64decode
 from contextlib import contextmanager
 from copy import deepcopy
@@ -102,12 +103,57 @@ class Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
 
+class DatasetHandler(Handler):
+    """What `datasets` asks for when it streams."""
+
+    def do_GET(self):
+        self.path = re.sub("^/datasets", "", self.path)
+        return super().do_GET()
+
+    do_HEAD = do_GET
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.reply([])
+
+    def reply(self, content, status=200, error_code=None):
+        if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            content, status = content[int(wanted[1]) : int(wanted[2]) + 1], 206
+        super().reply(content, status, error_code)
+
+
 @contextmanager
-def running_hub():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+def running_hub(handler=Handler):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         server.repos, server.url = {}, f"http://127.0.0.1:{server.server_port}"
         server.history = {}
         server.refusal = None  # the status and message with which to answer every change
-        Thread(target=server.serve_forever, daemon=True).start()
+        Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
+
+
+@contextmanager
+def serving_datasets(monkeypatch, cache, repos, handler=DatasetHandler):
+    """The real `datasets` and hub client find the files of `repos`, and nothing else."""
+    import datasets
+    import huggingface_hub
+
+    def connect(address, *arguments, real=socket.create_connection, **keys):
+        assert address == server.server_address
+        return real(address, *arguments, **keys)
+
+    with running_hub(handler) as server:
+        for name, files in repos.items():
+            server.repos[name] = SimpleNamespace(private=False, files={"README.md": b""} | files)
+        real = huggingface_hub.constants.ENDPOINT
+        for module in (datasets.config, huggingface_hub.constants):  # each has several copies
+            for name, value in list(vars(module).items()):
+                if isinstance(value, str) and value.startswith(real):
+                    monkeypatch.setattr(module, name, value.replace(real, server.url))
+        monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", cache)
+        monkeypatch.setattr(datasets.config, "USE_PARQUET_EXPORT", False)
+        monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache))
+        monkeypatch.setattr(socket, "create_connection", connect)
+        yield server

@@ -1,137 +1,156 @@
-"""LAMBADA and multiple choice, scored as lm-evaluation-harness scores them."""
+"""Benchmarks that are scored by likelihood, as lm-evaluation-harness scores them."""
 
-import re
-from collections.abc import Collection, Iterator
-from itertools import islice
-from typing import Any, NamedTuple
+import random
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice, zip_longest
+from typing import NamedTuple
 
 import numpy as np
 
-from adapters.evaluation.likelihood import likelihoods, mean_with_error, with_perplexity
+from adapters.evaluation.likelihood import Likelihood, likelihoods, mean_with_error, with_perplexity
+from adapters.evaluation.questions import ARC, LAST_WORD, MMLU, MULTIPLE_CHOICE, Layout, Question
 from gpt.data.batches import Row
-from gpt.data.formats.cells import parsed
-from gpt.data.formats.records import Record, read_records
-from gpt.data.sources.parts import RECORD_FORMATS, find_parts
 from gpt.errors import GraftError
 from gpt.generate.request import continuation_prompt
 from gpt.model.transformer import GPT
+from gpt.notes import note, progress_bar
 from gpt.tokenizer import Tokenizer
 
+SHOTS_SEED = 1234
+"""The harness's, so that a question gets the solved examples that it gets there."""
+QUESTIONS_AT_ONCE = 512
+"""With their shots, all of a benchmark's rows would take gigabytes."""
 
-class Question(NamedTuple):
-    query: str
-    choices: list[str]
-    gold: int
-
-
-def _records(source: str, columns: Collection[str], limit: int | None) -> list[Record]:
-    found = (r for part in find_parts(source, RECORD_FORMATS) for r in read_records(part, columns))
-    if records := list(islice(found, limit)):
-        return records
-    raise GraftError(f"{source} has no records")
+Scored = Sequence[tuple[Question, list[Likelihood]]]
 
 
-def _ending_row(tokenizer: Tokenizer, start: str, ending: str, context: int) -> Row:
-    """The two are encoded as one text, with the spaces between them going to the ending."""
-    given = continuation_prompt(tokenizer, start.rstrip())
-    if start.strip():
-        tokens = continuation_prompt(tokenizer, start + ending)
-    else:
-        tokens = given + tokenizer.encode(ending)
-    is_ending = np.arange(len(tokens)) >= min(len(given), len(tokens) - 1)
-    return Row(np.array(tokens, np.uint32)[-context - 1 :], is_ending[-context - 1 :])
+def _last_word_metrics(scored: Scored) -> dict[str, float]:
+    """The perplexity is that of whole words."""
+    accuracy = mean_with_error("accuracy", [100.0 * word.is_greedy for _, (word,) in scored])
+    loss = mean_with_error("loss", [-word.log_probability for _, (word,) in scored])
+    return accuracy | with_perplexity(loss)
 
 
-def lambada(model: GPT, tokenizer: Tokenizer, source: str, limit: int | None) -> dict[str, float]:
-    """Predicting each passage's last word. The perplexity is that of whole words."""
-    rows = []
-    for record in _records(source, ["text"], limit):
-        start, space, word = str(record.fields.get("text", "")).rstrip().rpartition(" ")
-        if not start:
-            raise GraftError(f"{record.place}: expected a text of several words")
-        rows.append(_ending_row(tokenizer, start, space + word, model.shape.context))
-    found = likelihoods(model, rows)
-    accuracy = mean_with_error("accuracy", [100.0 * word.is_greedy for word in found])
-    loss = mean_with_error("loss", [-word.log_probability for word in found])
-    return {"examples": len(rows)} | accuracy | with_perplexity(loss)
-
-
-def _without_wikihow_marks(text: str) -> str:
-    return re.sub(r"\[.*?\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
-
-
-def _labels_and_texts(choices: Any) -> tuple[list[str], list[str]]:
-    """Of a list, an object from label to text, or ARC's `label` and `text` as lists or in one."""
-    choices = parsed(choices)
-    if isinstance(choices, dict) and "text" in choices:
-        labels, texts = choices.get("label", []), choices["text"]
-    elif isinstance(choices, dict):
-        # Parquet gives every row the keys of the row with the most.
-        labels = [label for label, text in choices.items() if text is not None]
-        texts = [choices[label] for label in labels]
-    elif all(isinstance(choice, dict) for choice in choices):
-        labels, texts = [c["label"] for c in choices if "label" in c], [c["text"] for c in choices]
-    else:
-        labels, texts = [], choices
-    if not isinstance(texts, list) or any(isinstance(text, list | dict | None) for text in texts):
-        raise ValueError("the choices are not texts")
-    return list(map(str, labels)), list(map(str, texts))
-
-
-def _gold(gold: Any, labels: list[str]) -> int:
-    """A label, or a position counted from 0."""
-    if str(gold) not in labels:
-        if not (position := float(str(gold))).is_integer():
-            raise ValueError(f"gold {gold} is no position")
-        return int(position)
-    if not isinstance(gold, str) and labels.index(str(gold)) != gold:
-        raise ValueError(f"gold {gold} could be a position or a label: write a label as text")
-    return labels.index(str(gold))
-
-
-def _question(record: Record) -> Question:
-    fields = record.fields
-    try:
-        if "endings" in fields:  # HellaSwag as the hub has it
-            if "ctx_a" in fields:
-                start = f"{fields['ctx_a']} {fields['ctx_b'].capitalize()}"
-            else:
-                start = fields["ctx"]
-            query, *choices = map(
-                _without_wikihow_marks, [f"{fields['activity_label']}: {start}", *fields["endings"]]
-            )
-            question = Question(query, choices, int(fields["label"]))
-        else:
-            labels, choices = _labels_and_texts(fields["choices"])
-            if not isinstance(query := fields["query"], str | int | float):
-                raise ValueError("the query is not text")
-            question = Question(str(query), choices, _gold(fields["gold"], labels))
-    except (GraftError, KeyError, TypeError, ValueError) as error:
-        raise GraftError(f"{record.place}: expected query, choices and gold ({error!r})") from None
-    if not 0 <= question.gold < len(question.choices):
-        raise GraftError(f"{record.place}: gold must be from 0 to {len(question.choices) - 1}")
-    return question
-
-
-def multiple_choice(
-    model: GPT, tokenizer: Tokenizer, source: str, limit: int | None
-) -> dict[str, float]:
+def _choice_metrics(scored: Scored) -> dict[str, float]:
     """`accuracy` takes the likeliest choice by character, `raw_accuracy` the likeliest whole."""
-    questions = list(map(_question, _records(source, ["query", "choices", "gold"], limit)))
-    rows = [
-        _ending_row(tokenizer, question.query, f" {choice}", model.shape.context)
-        for question in questions
-        for choice in question.choices
-    ]
-    scores: Iterator[float] = (found.log_probability for found in likelihoods(model, rows))
     by_character, whole = [], []
-    for question in questions:
-        chances = np.array(list(islice(scores, len(question.choices))))
+    for question, found in scored:
+        chances = np.array([choice.log_probability for choice in found])
         lengths = np.array([max(1, len(choice)) for choice in question.choices])
         by_character.append(100.0 * int((chances / lengths).argmax() == question.gold))
         whole.append(100.0 * int(chances.argmax() == question.gold))
-    return (
-        {"examples": len(questions)}
-        | mean_with_error("accuracy", by_character)
-        | mean_with_error("raw_accuracy", whole)
-    )
+    return mean_with_error("accuracy", by_character) | mean_with_error("raw_accuracy", whole)
+
+
+def _rows(tokenizer: Tokenizer, question: Question) -> Iterator[Row]:
+    """A choice is encoded as one text with the query, and gets the spaces between them."""
+    start = question.query
+    given = continuation_prompt(tokenizer, start.rstrip())
+    for choice in question.choices:
+        if start.strip():
+            tokens = continuation_prompt(tokenizer, f"{start} {choice}")
+        else:
+            tokens = given + tokenizer.encode(f" {choice}")
+        is_choice = np.arange(len(tokens)) >= min(len(given), len(tokens) - 1)
+        yield Row(np.array(tokens, np.uint32), is_choice)
+
+
+def score_choices(model: GPT, tokenizer: Tokenizer, questions: Sequence[Question]) -> Scored:
+    """What rows begin with alike, such as their shots, is shared as it is computed."""
+    scored, cut, kept = [], 0, slice(-model.shape.context - 1, None)
+    with progress_bar(len(questions), "questions") as bar:
+        for start in range(0, len(questions), QUESTIONS_AT_ONCE):
+            some = questions[start : start + QUESTIONS_AT_ONCE]
+            whole = [list(_rows(tokenizer, question)) for question in some]
+            cut += sum(max(row.length for row in rows) > model.shape.context for rows in whole)
+            rows = [
+                Row(row.tokens[kept], np.append(False, row.scored)[kept]) for row in chain(*whole)
+            ]
+            found = iter(likelihoods(model, rows))
+            scored += [(question, list(islice(found, len(question.choices)))) for question in some]
+            bar.update(len(some))
+    if cut:
+        note(
+            f"{cut:,} questions lost their start to fit the model's {model.shape.context:,} tokens"
+        )
+    return scored
+
+
+def _by_preface(questions: Iterable[Question]) -> dict[str, list[Question]]:
+    groups = defaultdict(list)
+    for question in questions:
+        groups[question.preface].append(question)
+    return groups
+
+
+class Benchmark(NamedTuple):
+    layout: Layout
+    data: str | None = None
+    shots_from: str | None = None
+    """With none, the shots are other questions of the data."""
+    metrics: Callable[[Scored], dict[str, float]] = _choice_metrics
+    has_subjects: bool = False
+    """Then a limit takes from each in turn, and the shots are the subject's first."""
+    draws_spare: bool = False
+    """As the harness does for it. A spare shot is for when the question itself is drawn."""
+
+    def questions(
+        self,
+        source: str,
+        limit: int | None = None,
+        columns: Mapping[str, str | None] | None = None,
+        shots: int = 0,
+        shots_from: str | None = None,
+    ) -> list[Question]:
+        """Each query is a whole prompt."""
+        read = self.layout.read(source, columns or {})
+        if self.has_subjects and limit:
+            in_turn = filter(None, chain(*zip_longest(*_by_preface(read).values())))
+            read = chain(*_by_preface(islice(in_turn, limit)).values())
+        if not (questions := list(islice(read, limit))):
+            raise GraftError(f"{source} has no records")
+        pool = shots_from or self.shots_from or source
+        its_columns = {} if pool == self.shots_from else columns or {}
+        solved = _by_preface(self.layout.read(pool, its_columns) if shots else ())
+        chance = random.Random(SHOTS_SEED)
+        wanted = shots and shots + (self.draws_spare or pool == source)
+
+        def with_shots(question: Question) -> Question:
+            if len(offered := solved[question.preface]) < wanted:
+                raise GraftError(
+                    f"{pool} has too few examples for {shots} shots: "
+                    "lower --shots, or give --shots-from"
+                )
+            drawn = offered[:wanted] if self.has_subjects else chance.sample(offered, wanted)
+            others = [shot.solved for shot in drawn if pool != source or shot != question][:shots]
+            return question._replace(query="".join([question.preface, *others, question.query]))
+
+        return list(map(with_shots, questions))
+
+    def score(
+        self, model: GPT, tokenizer: Tokenizer, questions: Sequence[Question]
+    ) -> dict[str, float]:
+        scored = score_choices(model, tokenizer, questions)
+        return {"examples": len(scored)} | self.metrics(scored)
+
+
+BENCHMARKS = {
+    "lambada": Benchmark(
+        LAST_WORD, "hf:EleutherAI/lambada_openai/default@test", metrics=_last_word_metrics
+    ),
+    "hellaswag": Benchmark(
+        MULTIPLE_CHOICE,
+        "hf:Rowan/hellaswag@validation",
+        "hf:Rowan/hellaswag@train",
+        draws_spare=True,
+    ),
+    "mmlu": Benchmark(MMLU, "hf:cais/mmlu/all@test", "hf:cais/mmlu/all@dev", has_subjects=True),
+    "arc_easy": Benchmark(
+        ARC, "hf:allenai/ai2_arc/ARC-Easy@test", "hf:allenai/ai2_arc/ARC-Easy@train"
+    ),
+    "arc_challenge": Benchmark(
+        ARC, "hf:allenai/ai2_arc/ARC-Challenge@test", "hf:allenai/ai2_arc/ARC-Challenge@train"
+    ),
+    "multiple-choice": Benchmark(MULTIPLE_CHOICE),
+}

@@ -1,20 +1,22 @@
 """One task, of any kind, on several models and adapters."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import islice, repeat
 from pathlib import Path
 from typing import Any
 
-from adapters.answering.assistant import BASE, Assistant
+from adapters.answering.assistant import BASE, Assistant, ServedModel
 from adapters.evaluation.answers import TaskResult, evaluate_task
-from adapters.evaluation.benchmarks import lambada, multiple_choice
-from adapters.evaluation.perplexity import perplexity
+from adapters.evaluation.benchmarks import BENCHMARKS
+from adapters.evaluation.perplexity import WIKITEXT, documents, perplexity, wikitext
+from adapters.evaluation.questions import Question
 from adapters.retrieval.passages import Search
 from adapters.retrieval.store import open_index
-from adapters.tasks import Example, load_task, task_names
-from adapters.tuning.examples import ExampleReader
+from adapters.task_files import open_task, task_name
+from adapters.tasks import Example, load_task
+from adapters.tuning.examples import ExampleReader, naming_the_column_option
 from adapters.tuning.groups import sample_groups
 from gpt.errors import GraftError
 from gpt.notes import note
@@ -24,18 +26,15 @@ TOOL_CHOICES: dict[str, dict[str, Any]] = {
     "none": {"functions": ()},
     "required": {"must_call": True},
 }
-LIKELIHOOD_TASKS: dict[str, Callable[..., dict[str, float]]] = {
-    "perplexity": perplexity,
-    "lambada": lambada,
-    "hellaswag": multiple_choice,
-    "multiple-choice": multiple_choice,
-}
+TEXT_READERS = {"perplexity": documents, "wikitext": wikitext}
+HUB_DATA = {"wikitext": WIKITEXT} | {name: b.data for name, b in BENCHMARKS.items() if b.data}
 
 
 @dataclass(frozen=True)
 class Evaluation:
     task: str
-    data: str
+    data: str | None = None
+    """By default a benchmark's own."""
     limit: int | None = None
     answers: str | None = None
     index: str | Path | None = None
@@ -43,16 +42,36 @@ class Evaluation:
     dtype: str = "auto"
     int8: bool = False
     window: int | None = None
+    columns: Mapping[str, str | None] = field(default_factory=dict)
+    shots: int = 0
+    shots_from: str | None = None
 
     def __post_init__(self) -> None:
-        if self.task not in (names := [*LIKELIHOOD_TASKS, *task_names()]):
-            raise GraftError(f"there is no task called {self.task}; choose from {', '.join(names)}")
+        if self.task not in (by_likelihood := [*TEXT_READERS, *BENCHMARKS]):
+            open_task(self.task, by_likelihood)
+        if not self.data and self.task not in HUB_DATA:
+            raise GraftError(f"give --data: only {', '.join(HUB_DATA)} have their own")
         if self.tools not in TOOL_CHOICES:
             raise GraftError(f"--tools is one of {', '.join(TOOL_CHOICES)}")
         if self.limit is not None and self.limit < 1:
             raise GraftError("limit must be at least 1")
-        if self.window and self.task != "perplexity":
-            raise GraftError("--window is for --task perplexity")
+        if self.window and self.task not in TEXT_READERS:
+            raise GraftError(f"--window is for --task {' or '.join(TEXT_READERS)}")
+        if self.task in TEXT_READERS and self.columns.keys() - {"text"}:
+            raise GraftError(f"the only field for --column in {self.task} is text")
+        if self.shots and self.task not in BENCHMARKS:
+            raise GraftError(f"--shots is for {', '.join(BENCHMARKS)}")
+        if self.shots < bool(self.shots_from):
+            raise GraftError("--shots must be at least 1")
+
+    @property
+    def source(self) -> str:
+        return self.data or HUB_DATA[self.task]
+
+    @cached_property
+    def questions(self) -> list[Question]:
+        shots = self.shots, self.shots_from
+        return BENCHMARKS[self.task].questions(self.source, self.limit, self.columns, *shots)
 
     @cached_property
     def search(self) -> Search | None:
@@ -61,8 +80,8 @@ class Evaluation:
     @cached_property
     def selection(self) -> tuple[list[Example], int]:
         """The examples to score, and how many rows made none."""
-        task, plain = load_task(self.task), 0
-        reader = ExampleReader(task, [self.data], answers=self.answers)
+        task, plain = load_task(task_name(self.task)), 0
+        reader = ExampleReader(task, [self.source], self.columns, self.answers)
 
         def prompted() -> Iterator[Example]:
             nonlocal plain
@@ -91,15 +110,20 @@ class Evaluation:
         """A result for each adapter; None stands for the model itself."""
         assistant = Assistant(model, self.dtype, self.int8, scoring=True)
         for served in [assistant.load_adapter(adapter) for adapter in adapters]:
-            if measure := LIKELIHOOD_TASKS.get(self.task):
-                assistant.multi_lora.select_for_all(served.adapter)
-                if self.window:
-                    measure = partial(perplexity, window=self.window)
-                metrics = measure(assistant.model, assistant.tokenizer, self.data, self.limit)
-                yield TaskResult(metrics, [])
-            else:
-                task, (examples, left_out) = load_task(self.task), self.selection
-                yield evaluate_task(assistant, served, task, examples, self.search, left_out)
+            with naming_the_column_option():
+                result = self._result(assistant, served)
+            yield result
+
+    def _result(self, assistant: Assistant, served: ServedModel) -> TaskResult:
+        model, tokenizer = assistant.model, assistant.tokenizer
+        assistant.multi_lora.select_for_all(served.adapter)
+        if benchmark := BENCHMARKS.get(self.task):
+            return TaskResult(benchmark.score(model, tokenizer, self.questions), [])
+        if read := TEXT_READERS.get(self.task):
+            pieces = read(self.source, self.columns.get("text"))
+            return TaskResult(perplexity(model, tokenizer, pieces, self.limit, self.window), [])
+        task, (examples, left_out) = load_task(task_name(self.task)), self.selection
+        return evaluate_task(assistant, served, task, examples, self.search, left_out)
 
     def compare(
         self, model: str, adapters: Sequence[str], others: Sequence[str], with_base: bool

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby, islice, pairwise
@@ -13,6 +13,7 @@ from adapters.answering.fitting import Fitter
 from adapters.answering.routing import Profile
 from adapters.config import ExamplesConfig
 from adapters.tasks import Example, Task
+from adapters.tasks.base import folded
 from adapters.tuning.columns import with_names
 from adapters.tuning.examples import ExampleReader, check_shares, split_by_group
 from adapters.tuning.groups import groups_of, sample_groups
@@ -43,6 +44,7 @@ class Dataset:
     too_long: int
     surplus_declines: int
     undesirable: int
+    also_in_validation: int
     columns: str
     """Which column became which field, and which were ignored."""
 
@@ -66,6 +68,7 @@ class Dataset:
         rare = {
             "unanswerable ones beyond data.decline_share": self.surplus_declines,
             "marked as not to be learned": self.undesirable,
+            "that are also in data.validation": self.also_in_validation,
         }
         return (
             f"{len(self.train):,} training, {len(self.validation):,} validation and "
@@ -74,14 +77,29 @@ class Dataset:
         ) + "".join(f", {count:,} {reason}" for reason, count in rare.items() if count)
 
 
-def load_dataset(task: Task, config: ExamplesConfig, fitter: Fitter, seed: int) -> Dataset:
-    reader, counts = ExampleReader(task, config.path, config.columns), Counter[str]()
+Usable = tuple[Example, tuple[Row, bool]]
+"""With its tokens, and whether it was cut to fit."""
 
-    def screen(examples: Iterable[Example]) -> Iterator[tuple[Example, tuple[Row, bool]]]:
+
+def _read_usable(
+    task: Task,
+    sources: Sequence[str],
+    config: ExamplesConfig,
+    fitter: Fitter,
+    seed: int,
+    validation: Iterable[Example] = (),
+) -> tuple[list[Usable], Counter[str], str]:
+    """Also how many were left out for each reason, and what became of the columns."""
+    reader, counts = ExampleReader(task, sources, config.columns), Counter[str]()
+    held_out = set(map(_content, validation))
+
+    def screen(examples: Iterable[Example]) -> Iterator[Usable]:
         counts.clear()
         kept = declines = 0
         for example in examples:
-            if example.declines and declines > config.decline_share * kept:
+            if held_out and _content(example) in held_out:
+                counts["held_out"] += 1
+            elif example.declines and declines > config.decline_share * kept:
                 counts["surplus"] += 1
             elif (fitted := fitter.row(example)) is None:
                 counts["too_long"] += 1
@@ -96,16 +114,41 @@ def load_dataset(task: Task, config: ExamplesConfig, fitter: Fitter, seed: int) 
     else:
         usable = list(islice(screen(reader.usable()), config.limit))
     columns = reader.account_for_columns()
-    if len(usable) < 2:
+    if len(usable) < (1 if config.validation else 2):
+        shared = f", {counts['held_out']} that are also in data.validation" * bool(held_out)
         raise GraftError(
-            f"{', '.join(map(without_secrets, config.path))} has {len(usable)} usable examples "
+            f"{', '.join(map(without_secrets, sources))} has {len(usable)} usable examples "
             f"({reader.blank} with no prompt or no answer, {reader.undesirable} marked as not to "
             f"be learned, {counts['too_long']} whose question does not fit "
-            f"{fitter.max_length} tokens)"
+            f"{fitter.max_length} tokens{shared})"
         )
+    counts.update(blank=reader.blank, undesirable=reader.undesirable)
+    return usable, counts, columns
+
+
+def _content(example: Example) -> str:
+    """The same for copies of an example, whatever their layout, case and spacing."""
+    return folded(" ".join([*example.questions, example.answers[0]]))
+
+
+def load_dataset(task: Task, config: ExamplesConfig, fitter: Fitter, seed: int) -> Dataset:
+    own, own_counts, own_columns, shares = list[Usable](), Counter[str](), "", config.split
+    if config.validation:
+        whole = config.model_copy(update={"limit": None, "decline_share": 1.0})
+        own, own_counts, own_columns = _read_usable(task, config.validation, whole, fitter, seed)
+        shares = shares[0] + shares[1], 0, shares[2]
+    held_out = (example for example, _ in own)
+    usable, counts, columns = _read_usable(task, config.path, config, fitter, seed, held_out)
+    counts += own_counts
     groups = groups_of([example for example, _ in usable])
-    *learning, test = split_by_group(range(len(usable)), groups, config.split, seed)
-    check_shares([*map(len, learning), len(test)], groups, config.split)
+    *learning, test = split_by_group(range(len(usable)), groups, shares, seed)
+    check_shares([*map(len, learning), len(test)], groups, shares)
+    if own:
+        added = range(len(usable), len(usable) + len(own))
+        usable, groups = usable + own, groups + groups_of([example for example, _ in own])
+        # `train.eval_tokens` takes the first, which must be a fair sample of a sorted file.
+        learning[1] = sorted(added, key=lambda index: draw(seed, groups[index]))
+        columns += f"\nvalidation {own_columns}" * (own_columns != columns)
 
     def arranged(indices: list[int]) -> list[tuple[Example, Row, str]]:
         """Within one split, so that nothing of it gets into the examples of another."""
@@ -124,10 +167,11 @@ def load_dataset(task: Task, config: ExamplesConfig, fitter: Fitter, seed: int) 
         test_count=len(test),
         profile=Profile.of(task, (example for example, _, _ in train)),
         cut=sum(was_cut for _, (_, was_cut) in usable),
-        blank=reader.blank,
+        blank=counts["blank"],
         too_long=counts["too_long"],
         surplus_declines=counts["surplus"],
-        undesirable=reader.undesirable,
+        undesirable=counts["undesirable"],
+        also_in_validation=counts["held_out"],
         columns=columns,
     )
 

@@ -1,18 +1,21 @@
 """Reading a task's examples from files, and splitting them."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from itertools import islice
 from typing import Any, TypeVar
 
+from adapters.plugins import line_in_plugin
 from adapters.tasks import Example, Fields, Task
 from adapters.tasks.base import DESIRABLE
 from adapters.tasks.fields import WatchedRecord
 from adapters.tuning.columns import RECORD_ERRORS, ColumnChooser, ColumnUse, Layout
-from gpt.data.formats.records import Record, read_records
+from gpt.data.formats.records import MissingColumnError, Record, read_records
 from gpt.data.order import draw
-from gpt.data.sources.parts import RECORD_FORMATS, find_parts
+from gpt.data.sources.parts import RECORD_FORMATS, Part, find_parts
 from gpt.errors import GraftError
 from gpt.notes import note
 
@@ -25,6 +28,9 @@ FAR_SHARE, FAR_EXAMPLES = 0.2, 3
 
 class ExampleReader:
     """Each iteration reads the sources anew."""
+
+    formats = RECORD_FORMATS
+    """The files to take from a folder."""
 
     def __init__(
         self,
@@ -42,6 +48,9 @@ class ExampleReader:
         self.blank = self.undesirable = 0
 
     def __iter__(self) -> Iterator[Example]:
+        return (example for _, example in self.with_records())
+
+    def with_records(self) -> Iterator[tuple[Record, Example]]:
         self._use = ColumnUse()
         answered = (r.fields for file in self._files(self.answers) for r in file)
         more = {str(fields.get("id")): fields for fields in answered}
@@ -72,10 +81,12 @@ class ExampleReader:
         return account
 
     def _files(self, source: str | None) -> Iterator[Iterator[Record]]:
+        return map(self._read, find_parts(source, self.formats, self._notify) if source else ())
+
+    def _read(self, part: Part) -> Iterator[Record]:
         columns = self._chooser.columns
         headers = dict.fromkeys(c for name in columns if name != DESIRABLE for c in columns[name])
-        for part in find_parts(source, RECORD_FORMATS, self._notify) if source else ():
-            yield read_records(part, headers, self._notify)
+        return read_records(part, headers, self._notify)
 
     def _flattened(
         self, records: Iterable[Record], more: Mapping[str, dict[str, Any]]
@@ -98,9 +109,10 @@ class ExampleReader:
                 yield record
                 continue
             self._use.note_unread(record.fields, set(outer.read).union(*inner))
-            yield from (Record(record.place, dict(fields)) for fields in inner)
+            beside = {name: value for name, value in outer.items() if name not in outer.read}
+            yield from (Record(record.place, dict(fields), beside | fields) for fields in inner)
 
-    def _examples(self, records: Iterator[Record]) -> Iterator[Example]:
+    def _examples(self, records: Iterator[Record]) -> Iterator[tuple[Record, Example]]:
         layouts: dict[frozenset[str], Layout] = {}
         while batch := list(islice(records, SAMPLE_RECORDS)):
             keys = [self._known.intersection(record.fields) for record in batch]
@@ -112,7 +124,7 @@ class ExampleReader:
                     example = self._example(record.fields, layouts[key])
                 except RECORD_ERRORS as error:
                     raise _placed(error, record) from None
-                yield example
+                yield record, example
 
     def _example(self, record: dict[str, Any], layout: Layout) -> Example:
         chooser, use = self._chooser, self._use
@@ -134,8 +146,22 @@ class ExampleReader:
 
 
 def _placed(error: Exception, record: Record) -> GraftError:
-    cause = error if isinstance(error, GraftError) else f"not a usable example ({error!r})"
+    detail = ": ".join(filter(None, [line_in_plugin(error), repr(error)]))
+    cause = error if isinstance(error, GraftError) else f"not a usable example ({detail})"
     return GraftError(f"{record.place}: {cause}")
+
+
+@contextmanager
+def naming_the_column_option() -> Iterator[None]:
+    """For the commands that have `--column` where a recipe has `data.columns`."""
+    try:
+        yield
+    except GraftError as error:
+        message = re.sub(r"(data\.columns\.\w+)$", r"\1=COLUMN", str(error))
+        message = message.replace("data.columns.", "--column ").replace("data.columns", "--column")
+        needs_hint = isinstance(error, MissingColumnError) and "--column" not in message
+        error.args = (message + "; name yours with --column FIELD=COLUMN" * needs_hint,)
+        raise
 
 
 def split_by_group(
@@ -169,7 +195,7 @@ def _tolerance(total: int) -> float:
 def check_shares(sizes: Sequence[int], groups: Sequence[str], fractions: Sequence[float]) -> None:
     """Refuse a split that is far from what was asked for."""
     wanted = [fraction * len(groups) for fraction in fractions]
-    if sizes[1] and not any(
+    if (sizes[1] or not fractions[1]) and not any(
         abs(size - want) > _tolerance(len(groups)) or size < want / 2 - 1
         for size, want in zip(sizes, wanted, strict=True)
     ):

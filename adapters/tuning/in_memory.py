@@ -38,3 +38,8 @@ def as_file(examples: Iterable[Mapping[str, Any]]) -> Path:
         if not path.exists():
             write_text(path, text)
     return path
+
+
+def as_source(data: str | Path | Iterable[Mapping[str, Any]]) -> str:
+    """What the readers take, for a path or for examples."""
+    return str(data if isinstance(data, str | Path) else as_file(data))

@@ -6,13 +6,23 @@ import pytest
 import torch
 import transformers
 
-from adapters.evaluation.benchmarks import lambada, multiple_choice
-from adapters.evaluation.perplexity import perplexity
+from adapters.evaluation.benchmarks import BENCHMARKS
+from adapters.evaluation.perplexity import documents, perplexity
 from gpt.errors import GraftError
 from gpt.generate.weights import compact_weights
 from gpt.model.loss import log_probabilities
 from gpt.model.store import open_model
 from tests.helpers import ASCII, random_model, real_data, write_jsonl
+
+
+def scorer(name):
+    benchmark = BENCHMARKS[name]
+    return lambda model, tokenizer, *data: benchmark.score(
+        model, tokenizer, benchmark.questions(*data)
+    )
+
+
+lambada, multiple_choice = scorer("lambada"), scorer("multiple-choice")
 
 
 @pytest.fixture(scope="module")
@@ -136,9 +146,11 @@ def test_perplexity_is_over_windows_of_the_size_asked_for(tmp_path):
     path.write_text("The rain in Spain stays mainly in the plain.")
     windows = torch.tensor(ASCII.encode(path.read_text())).unfold(0, 9, 8)[:3]
     expected = (model(windows[:, :-1], windows[:, 1:]) / 24).exp().item()
-    assert perplexity(model, ASCII, str(path), 3, 8)["perplexity"] == pytest.approx(expected, 1e-4)
+    assert perplexity(model, ASCII, documents(str(path)), 3, 8)["perplexity"] == pytest.approx(
+        expected, 1e-4
+    )
     with pytest.raises(GraftError, match="window is longer"):
-        perplexity(model, ASCII, str(path), 3, model.shape.context + 1)
+        perplexity(model, ASCII, documents(str(path)), 3, model.shape.context + 1)
 
 
 def test_by_default_gpt2_scores_as_in_float32_wherever_bf16_is_native(graft, monkeypatch):

@@ -9,6 +9,8 @@ from typing import Annotated
 from typer import Argument, Exit, Option, Typer
 
 import graft
+from launch.cli import inference
+from launch.cli.options import LocalRank, Model, Overrides, Port, Recipe
 from launch.exits import exiting_as_signalled, exiting_cleanly
 
 app = Typer(
@@ -21,18 +23,6 @@ app = Typer(
 adapters_app = Typer(help="List, inspect, merge and bind adapters.", no_args_is_help=True)
 app.add_typer(adapters_app, name="adapters")
 
-Recipe = Annotated[str, Option("--config", help="A YAML file, or the name of a shipped recipe.")]
-Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", show_default=False)]
-LocalRank = Annotated[int, Option("--local_rank", hidden=True)]  # deepspeed passes it
-Model = Annotated[str, Argument(help="A run folder, a model folder or a Hugging Face id.")]
-Adapter = Annotated[str | None, Option(help="An adapter's folder or run folder.")]
-Dtype = Annotated[
-    str, Option(help="float32, bfloat16, float16, or auto for the fastest, which may round.")
-]
-Index = Annotated[Path | None, Option(help="A folder from graft index, for grounded answers.")]
-Int8 = Annotated[bool, Option("--int8", help="8-bit weights: smaller, and a little less exact.")]
-Port = Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")]
-
 
 def _print_version(is_asked: bool) -> None:
     if is_asked:
@@ -43,7 +33,9 @@ def _print_version(is_asked: bool) -> None:
 
 
 @app.callback()
-def options(version: Annotated[bool, Option("--version", callback=_print_version)] = False) -> None:
+def main_options(
+    version: Annotated[bool, Option("--version", callback=_print_version)] = False,
+) -> None:
     pass
 
 
@@ -150,71 +142,10 @@ def sft(
         graft.sft(config, overrides or [], progress=False)
 
 
-@app.command("eval")
-def evaluate(
-    model: Model,
-    task: Annotated[str, Option(help="perplexity, lambada, hellaswag, multiple-choice, qa...")],
-    data: Annotated[str, Option(help="The text or examples to score on.")],
-    adapter: Annotated[list[str] | None, Option(help="Give several to compare them.")] = None,
-    versus: Annotated[list[str] | None, Option(help="Another model for the same table.")] = None,
-    with_base: Annotated[bool, Option("--with-base", help="Score the model itself too.")] = False,
-    limit: Annotated[
-        int | None, Option(min=1, help="So many windows, or a sample of examples.")
-    ] = None,
-    window: Annotated[int | None, Option(min=1, help="Tokens in a window of perplexity.")] = None,
-    answers: Annotated[str | None, Option(help="A file with the answers, matched by id.")] = None,
-    index: Index = None,
-    tools: Annotated[str, Option(help="Calls of tools: auto, none or required.")] = "auto",
-    dtype: Annotated[str, Option(help="auto computes in float32; 16 bits are faster.")] = "auto",
-    int8: Int8 = False,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
-    out: Annotated[Path | None, Option(help="A JSON file for the scores and all answers.")] = None,
-) -> None:
-    """Score a model or an adapter, or compare several."""
-    from adapters.evaluation.comparison import Evaluation
-    from adapters.evaluation.results import check_scores_file, save, show
-
-    if out:
-        check_scores_file(out, [data, answers or data])
-    evaluation = Evaluation(task, data, limit, answers, index, tools, dtype, int8, window)
-    results = evaluation.compare(model, adapter or [], versus or [], with_base)
-    if out:
-        save(results, out)
-    metrics = {name: result.metrics for name, result in results.items()}
-    if as_json:
-        print(json.dumps(metrics if len(metrics) > 1 else next(iter(metrics.values()))))
-    else:
-        show(results)
-
-
-@app.command()
-def generate(
-    model: Model,
-    prompt: str,
-    adapter: Adapter = None,
-    temperature: Annotated[float | None, Option(help="0 takes the likeliest token.")] = None,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    max_new_tokens: int | None = None,
-    min_p: float | None = None,
-    repetition_penalty: float | None = None,
-    stop: Annotated[list[str] | None, Option(help="End before this text.")] = None,
-    seed: int | None = None,
-    index: Index = None,
-    dtype: Dtype = "auto",
-    int8: Int8 = False,
-) -> None:
-    """Continue a text, or answer through an adapter. Sampling defaults to the task's."""
-    given = dict(locals())
-    sampling = {
-        k: given[k] for k in given.keys() - {"model", "prompt", "adapter", "index", "dtype", "int8"}
-    }
-    loaded = graft.load(
-        model, {"it": adapter} if adapter else {}, index=index, dtype=dtype, int8=int8
-    )
-    for piece in loaded.stream(prompt, "it" if adapter else "base", **sampling):
-        print(piece, end="", flush=True)
-    print()
+app.command("eval")(inference.evaluate)
+app.command()(inference.generate)
+app.command()(inference.chat)
+app.command()(inference.serve)
 
 
 @app.command("index")
@@ -230,29 +161,6 @@ def make_index(
 
     index = build_index(sources, out, embedding_model if hybrid else None, column)
     print(f"{out}: {len(index.table):,} passages")
-
-
-@app.command()
-def serve(
-    model: Model,
-    adapters: Annotated[Path | None, Option(help="A folder with a sub-folder for each.")] = None,
-    index: Index = None,
-    host: Annotated[str, Option(help="Any but loopback needs GRAFT_KEY set.")] = "127.0.0.1",
-    port: Port = 7860,
-    dtype: Dtype = "auto",
-    int8: Int8 = False,
-    slots: Annotated[int, Option(min=1, help="Answers in one batch, if they fit.")] = 32,
-    context: Annotated[int, Option(min=2, help="Tokens for each, up to the model's.")] = 4096,
-    compile: Annotated[bool | None, Option(help="By default, unless the model is tiny.")] = None,
-    page: Annotated[bool, Option(help="Without it, only the API is served.")] = True,
-    note: Annotated[str, Option(help="A line for the top of the page.")] = "",
-    browse: Annotated[bool, Option("--browse", help="Open the page in a browser.")] = False,
-) -> None:
-    """Serve a model and its adapters on one page and an OpenAI-compatible API."""
-    given = dict(locals())
-    from serve.server import Settings, serve
-
-    serve(Settings(**given))
 
 
 @app.command()
