@@ -31,7 +31,10 @@ def load_plugin(kind: str, name: str) -> Any:
 @cache
 def _load_installed(kind: str, name: str) -> Any:
     if name not in (names := plugin_names(kind)):
-        hint = "; if it is in a file, name that with --task-file (in Python, task_files=)"
+        hint = (
+            ". If it is in a file, generate, chat, eval and serve take that as --task-file, "
+            "and Python as task_files="
+        )
         raise GraftError(
             f"no {kind} called {name} is installed; there are {', '.join(names)}"
             + hint * (kind == "task")

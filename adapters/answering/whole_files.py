@@ -38,11 +38,11 @@ SAVE_SECONDS = 1.0
 class _Pending:
     record: dict[str, Any]
     exchange: Exchange | None
-    finish_reason: str = ""
     text: str = ""
 
     def __post_init__(self) -> None:
         self._rounds: Iterator[Request] = iter(self.exchange or ())
+        self.finish_reason = "" if self.exchange else "blank"
         self.advance()
 
     def advance(self) -> None:
@@ -108,16 +108,12 @@ def _free_name(name: str, taken: Mapping[str, None]) -> str:
     return next(name for name in names if name not in taken)
 
 
-def _made_from(served: ServedModel, sampling: Sampling, index: Index | None) -> dict[str, str]:
-    weights = hashlib.sha256(repr(served.manifest).encode())
+def _adapter_checksum(served: ServedModel) -> str:
+    checksum = hashlib.sha256()
     for update in served.adapter.layers.values() if served.adapter else ():
         for tensor in (update.down, update.up, update.gain):
-            weights.update(b"" if tensor is None else tensor.numpy().tobytes())
-    passages = hashlib.sha256(repr(index and index.embedding_model).encode())
-    for text in index.table["text"] if index else ():
-        passages.update(text.as_py().encode())
-    settings = {name: digest(value) for name, value in vars(sampling).items()}
-    return {"adapter": weights.hexdigest(), "index": passages.hexdigest()} | settings
+            checksum.update(b"" if tensor is None else tensor.numpy().tobytes())
+    return checksum.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -131,11 +127,11 @@ class FileAnswerer:
 
     def answer(self, read: Callable[[], Iterable[Asked]], out: Path) -> dict[str, int]:
         """Returns how many of `out`'s answers have each `finish_reason`."""
-        total, own_columns, content = self._survey(read())
+        total, own_columns, made_from = self._survey(read())
         added = [_free_name(name, own_columns) for name in ADDED_FIELDS]
         columns, delimiter = [*own_columns, *added], DELIMITERS[out.suffix.lower()]
-        made_from = {name: digest(value) for name, value in self.model_identity.items()}
-        made_from |= {"input": content} | _made_from(self.served, self.sampling, self.index)
+        settings = {**self.model_identity, "adapter": _adapter_checksum(self.served)}
+        made_from |= {name: digest(one) for name, one in (settings | vars(self.sampling)).items()}
         with growing(out, made_from) as file:
             counts, unsaved = Counter(file.progress), list[tuple[str, str]]()
             if done := counts.total():
@@ -149,7 +145,8 @@ class FileAnswerer:
                     counts.update(reason for _, reason in batch)
                     file.append(header + "".join(line for line, _ in batch), counts)
 
-            waiting = (self._start(*asked) for asked in islice(read(), done, None))
+            rest = islice(read(), done, None)
+            waiting = (_Pending(record, self._exchange(q) if q else None) for record, q in rest)
             with ExitStack() as cleanup:
                 cleanup.callback(save)
                 bar, saved_at = cleanup.enter_context(progress_bar(total, "answers", done)), 0.0
@@ -164,23 +161,25 @@ class FileAnswerer:
                         saved_at = time.monotonic()
         return dict(counts)
 
-    def _survey(self, records: Iterable[Asked]) -> tuple[int, dict[str, None], str]:
-        """Their number, columns and checksum. A bad record shows now, and not after an hour."""
-        total, columns, content = 0, dict[str, None](), hashlib.sha256()
-        for record, query in records:
-            total += 1
+    def _survey(self, records: Iterable[Asked]) -> tuple[int, dict[str, None], dict[str, str]]:
+        """Their number, columns and checksums. A bad record shows now, and not after an hour."""
+        total, columns = 0, dict[str, None]()
+        # Other columns, documents or an edited task make other prompts of the same records.
+        content, prompts = hashlib.sha256(), hashlib.sha256()
+        for total, (record, query) in enumerate(records, 1):
             columns |= dict.fromkeys(record)
-            # With the prompt, which other columns or an edited task would change.
-            asked = query and (task := self.served.task) and task.ask(**query.inputs)
-            said = query and [query.history, query.inputs, asked]
-            content.update(to_json([record, said]).encode())
+            content.update(to_json(record).encode())
+            try:
+                prompts.update(repr(query and self._exchange(query).request().prompt).encode())
+            except PromptTooLongError:
+                pass
+            except GraftError as error:
+                raise GraftError(f"record {total:,}: {error}") from None
         if not total:
             raise GraftError("the input has no records")
-        return total, columns, content.hexdigest()
+        return total, columns, {"input": content.hexdigest(), "prompt": prompts.hexdigest()}
 
-    def _start(self, record: dict[str, Any], query: Query | None) -> _Pending:
-        if query is None:
-            return _Pending(record, None, "blank")
+    def _exchange(self, query: Query) -> Exchange:
         query = replace(query, search=search_of(self.index))
         query = query if query.functions else with_installed_tools(query, self.served)
-        return _Pending(record, Exchange(self.engine, self.served, query, self.sampling))
+        return Exchange(self.engine, self.served, query, self.sampling)

@@ -41,7 +41,7 @@ class GrowingFile:
             )
         if changed := [k for k, now in self._made_from.items() if saved["from"].get(k) != now]:
             raise GraftError(
-                f"{path} was begun with another {' and '.join(changed)}: "
+                f"{path} was begun with another {', '.join(changed)}: "
                 "restore that, delete the file to start again, or choose another --out"
             )
         self.progress = saved["progress"]

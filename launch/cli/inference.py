@@ -1,6 +1,7 @@
 """The commands that run a model: eval, generate, chat and serve."""
 
 import json
+import sys
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
@@ -122,7 +123,13 @@ def generate(
         print()
     elif prompt is None and source and out:
         named = columns_in(columns, "prompt")
-        counts = _load(given).generate_file(source, out, columns=named, **sampling_in(given))
+        try:
+            counts = _load(given).generate_file(
+                source, out, columns=named, progress=sys.stderr.isatty(), **sampling_in(given)
+            )
+        except KeyboardInterrupt:
+            print("stopped: run the same command to go on", file=sys.stderr)
+            raise
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
         print(f"{out}: {sum(counts.values()):,} records; finish_reason: {reasons}")
     else:

@@ -44,7 +44,7 @@ def test_an_adapter_has_its_task_only_where_the_user_names_the_file(graft, tmp_p
     assert api.load(base, "run", task_files="mood.py").adapters == ["run"]
     for name in ("mood", "mood.py", "./mood.py", str(tmp_path / "mood.py")):
         replace(manifest, task=name).write(result)
-        assert "name that with --task-file" in afresh(*generate)[2]
+        assert "take that as --task-file" in afresh(*generate)[2]
         assert not plugins._from_files
 
 

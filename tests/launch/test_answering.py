@@ -143,7 +143,7 @@ def test_changes_are_noticed_and_no_other_file_is_replaced(tmp_path, model):
     before = {path: path.read_bytes() for path in tmp_path.glob("*.*")}
     for change, cause in (
         ({"source": theirs}, "another input"),
-        ({"columns": {"question": "other"}}, "another input"),
+        ({"columns": {"question": "other"}}, "another prompt"),
         ({"adapter": "qa2"}, "another adapter:"),
         ({"max_new_tokens": 7}, "another max_new_tokens:"),
         ({"out": source}, "is an input"),
@@ -157,7 +157,7 @@ def test_changes_are_noticed_and_no_other_file_is_replaced(tmp_path, model):
     ):
         with pytest.raises(api.GraftError, match=cause):
             model.generate_file(**usual | change)
-    with pytest.raises(api.GraftError, match="another model"):
+    with pytest.raises(api.GraftError, match="another prompt, model"):
         other.generate_file(source, out)
     assert {path: path.read_bytes() for path in tmp_path.glob("*.*")} == before
 
