@@ -21,11 +21,13 @@ class BaseConfig(Section):
 class ExamplesConfig(Section):
     path: Sources
     """Files, folders, globs, URLs or `hf:OWNER/NAME[/CONFIG][@SPLIT]`."""
+    validation: Sources | None = None
+    """Your own validation examples. Then only the test share is held out of `path`."""
     columns: dict[str, str | None] = {}
     """A field's column, where it has an unusual name or several could be it; null for none."""
     limit: PositiveInt | None = None
     """At most so many usable examples, before the split: a sample of files, a stream's first."""
-    split: tuple[PositiveFloat, PositiveFloat, NonNegativeFloat] = (0.85, 0.05, 0.10)
+    split: tuple[PositiveFloat, NonNegativeFloat, NonNegativeFloat] = (0.85, 0.05, 0.10)
     """The shares of training, validation and test."""
     max_length: int = Field(default=1024, ge=8)
     """The most tokens in an example, if the base's context allows as many."""
@@ -36,6 +38,8 @@ class ExamplesConfig(Section):
     def _check_split(self) -> Self:
         if abs(sum(self.split) - 1) > 1e-6:
             raise ValueError("the shares in split must add up to 1")
+        if not (self.split[1] or self.validation):
+            raise ValueError("split has no share for validation: give it one, or set validation")
         return self
 
 
@@ -58,7 +62,7 @@ class TuningConfig(TrainConfig):
 class SftConfig(RunConfig):
     train: TuningConfig = Field(default_factory=TuningConfig)
     task: str = "instruction"
-    """`instruction`, `summarization`, `qa`, or an installed plugin."""
+    """`instruction`, `summarization`, `qa`, an installed plugin, or a file: `./my_task.py`."""
     method: Literal["lora", "full"] = "lora"
     """Train an adapter, or every weight."""
     model: BaseConfig
@@ -88,14 +92,14 @@ class SftConfig(RunConfig):
         fitting = (size for size in BATCH_TOKENS if size * FEWEST_STEPS <= tokens)
         return self.with_keys({"train.batch_tokens": max(fitting, default=BATCH_TOKENS[0])})
 
-    def with_rate_for(self, base: Shape) -> Self:
+    def with_rate_for(self, base: Shape, saved: float | None = None) -> Self:
         """This config with `optimizer.lr` filled in, if it is not set."""
         rate = 1e-4 if self.optimizer.name == "adamw" else 5e-4
         if self.method == "lora":
             rate *= 10
         if base.unit_embedding:  # a residual stream that starts large needs larger updates
             rate *= 5
-        return self.with_keys({"optimizer.lr": self.optimizer.lr or round(rate, 8)})
+        return self.with_keys({"optimizer.lr": self.optimizer.lr or saved or round(rate, 8)})
 
 
 TRAINING_CONFIGS: dict[str, type[RunConfig]] = {"pretrain": PretrainConfig, "sft": SftConfig}

@@ -27,13 +27,15 @@ FILES = {
     "qa": ("squad_v2_train.json.gz", "xquad_test.json"),
     "summarization": ("dialogsum_train.jsonl", "dialogsum_test.jsonl"),
     "instruction": ("alpaca_9k.json.gz", "alpaca_gpt4_1k.json"),
+    "classification": ("banking77_train.csv.gz", "banking77_test.csv"),
 }
 UNTUNED_FILES = {  # of which the runs' own validation splits are the only test
     "qa": "xquad_test.json",
     "summarization": "scitldr_train.jsonl.gz",
     "instruction": "chat_messages.json.gz",
+    "classification": "banking77_test.csv",
 }
-SHOWN = ("exact_match", "f1", "rouge_l", "loss", "stopped")
+SHOWN = ("exact_match", "f1", "rouge_l", "accuracy", "loss", "stopped")
 
 
 def write_rows(recipe: str, keys: list[str], tokens: int, path: Path) -> dict[str, int]:
@@ -91,7 +93,7 @@ def run_case(
     task, is_full = name.removesuffix("-full"), name.endswith("-full")
     recipe, method = f"lora-{task}", "full" if is_full else "lora"
     examples = data(UNTUNED_FILES[task] if untuned else FILES[task][0])
-    keys, here = [f"data.path={examples}", f"method={method}"], folder / name
+    keys, here = [f"data.path={examples}", f"method={method}", "train.epochs=1"], folder / name
     size = remembered(here / "size.json", write_rows, recipe, keys, tokens, here / "rows.json")
     keys.append(f"data.limit={size['limit']}")
     costs = {

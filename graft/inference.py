@@ -22,6 +22,7 @@ class Model:
 
     `adapter` is a name, `"base"` or `"auto"`. By default it is the only adapter, or else `"auto"`.
     `sampling` takes the fields of `adapters.tasks.Sampling`; what is left out is the task's own.
+    With `raw=True` a prompt is continued as it is, with no chat template.
     """
 
     def __init__(
@@ -68,7 +69,7 @@ class Model:
         from adapters.tuning.prompts import PromptReader
 
         check_answers_file(out := Path(out).expanduser(), str(source))
-        catalog, name = self._catalog, adapter or (self.adapters or ["base"])[0]
+        catalog, name = self._catalog_for(sampling), adapter or (self.adapters or ["base"])[0]
         catalog.check(name)
         if name == "auto" or (not adapter and len(self.adapters) > 1):
             raise GraftError(f"name one adapter for the file: {', '.join(catalog.names[1:])}")
@@ -107,7 +108,12 @@ class Model:
         from adapters.answering.streaming import start_exchange
 
         name = adapter or (self.adapters[0] if len(self.adapters) == 1 else "auto")
-        return start_exchange(self._engine, self._catalog, name, prompt, sampling)
+        sampling = dict(sampling)
+        return start_exchange(self._engine, self._catalog_for(sampling), name, prompt, sampling)
+
+    def _catalog_for(self, options: dict[str, Any]) -> "Catalog":
+        """Takes `raw` out of them, which leaves the sampling."""
+        return self._catalog.as_raw() if options.pop("raw", False) else self._catalog
 
 
 def load(

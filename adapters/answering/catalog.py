@@ -1,7 +1,7 @@
 """The adapters that can answer at one moment, and the choice between them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,10 @@ class Catalog:
     @property
     def names(self) -> list[str]:
         return [AUTO, *sorted(self.models.keys() - {BASE}), BASE]
+
+    def as_raw(self) -> "Catalog":
+        """In which every model continues a text as it is, with no task and no template."""
+        return Catalog({name: replace(one, manifest=None) for name, one in self.models.items()})
 
     def _first(self, task: str) -> str | None:
         manifests = ((name, self.models[name].manifest) for name in self.names[1:])

@@ -42,8 +42,6 @@ class Exchange:
     """By default the one that the adapter was trained for."""
     may_forget: bool = False
     """Whether a chat drops its oldest turns to fit. The message itself is never cut."""
-    raw: bool = False
-    """Whether the text is continued as it is, with no task and no template."""
     forgotten: int = 0
     unread: int = 0
     """Earlier messages that the task has no place for."""
@@ -52,7 +50,7 @@ class Exchange:
     _sources: Sequence[Source] = field(default=(), init=False)
 
     def __post_init__(self) -> None:
-        self.task = None if self.raw else self.task or self.served.task
+        self.task = self.task or self.served.task
 
     def __iter__(self) -> Iterator[Request]:
         """The tool loop. Whoever runs a round's request puts the result in `generation`."""

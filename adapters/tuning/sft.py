@@ -12,7 +12,7 @@ from adapters.answering.fitting import Fitter
 from adapters.config import SftConfig
 from adapters.lora import layers as lora
 from adapters.manifest import Manifest, Template, read_manifest, template_of
-from adapters.tasks import load_task
+from adapters.task_files import open_task, task_name
 from adapters.tuning.dataset import Dataset, ExampleFeed, load_dataset
 from gpt.data.batches import Row
 from gpt.data.sources.parts import public_name
@@ -24,6 +24,7 @@ from gpt.storage.run_folder import checkpoint_folder, checkpoint_steps
 from gpt.train.job import Job
 from gpt.train.ranks.world import join_world
 from gpt.train.resuming.checkpoints import Progress
+from gpt.train.resuming.identity import saved_rate
 from gpt.train.run import train
 
 TEST_FILE = "test.jsonl"
@@ -50,14 +51,13 @@ def _begun_with(run: Path) -> Manifest | None:
 
 def open_tuning(config: SftConfig) -> Tuning:
     base = open_model(config.model.base)
-    template = template_of(
-        _begun_with(config.run.dir) or read_manifest(base.folder), base.tokenizer
+    manifest = _begun_with(config.run.dir) or read_manifest(base.folder)
+    template = template_of(manifest, base.tokenizer).thinking(False)
+    fitter = Fitter(template, base.tokenizer, min(config.data.max_length, base.shape.context))
+    dataset = load_dataset(open_task(config.task), config.data, fitter, config.run.seed)
+    config = config.with_rate_for(base.shape, saved_rate(config.run.dir)).with_batch_for(
+        dataset.tokens
     )
-    fitter = Fitter(
-        template.thinking(False), base.tokenizer, min(config.data.max_length, base.shape.context)
-    )
-    dataset = load_dataset(load_task(config.task), config.data, fitter, config.run.seed)
-    config = config.with_rate_for(base.shape).with_batch_for(dataset.tokens)
     return Tuning(config, base, template.thinking(dataset.has_reasoning), dataset)
 
 
@@ -86,7 +86,7 @@ def fine_tuning_job(tuning: Tuning) -> Job:
         is_scored = progress.best_step == progress.step and progress.best_val_loss is not None
         scores: dict[str, Any] = {"val_loss": progress.best_val_loss} if is_scored else {}
         facts = base_name, fingerprint, data, scores, dataset.labels
-        Manifest(config.task, template, *facts).write(folder)
+        Manifest(task_name(config.task), template, *facts).write(folder)
         dataset.profile.write(folder)
 
     return Job(
@@ -98,7 +98,7 @@ def fine_tuning_job(tuning: Tuning) -> Job:
         from_scratch=False,
         packed=True,
         identity={
-            "task": config.task,
+            "task": task_name(config.task),
             "method": config.method,
             "model": {"base": fingerprint},
             "data": {"fingerprint": dataset.fingerprint},

@@ -6,7 +6,7 @@ vars:
   scored: 500
 stages:
   base: pretrain --config 3080ti-164m run.dir={dir}/base
-  hellaswag: eval {dir}/base --task hellaswag --data hf:Rowan/hellaswag@validation
+  hellaswag: eval {dir}/base --task hellaswag
   instruction: >
     sft --config lora-instruction model.base={dir}/base run.dir={dir}/adapters/instruction data.limit={examples}
   instruction-scores: >

@@ -5,7 +5,7 @@ vars:
   scored: 1000
 stages:
   base: pretrain --config 8gpu-zero2 run.dir={dir}/base
-  hellaswag: eval {dir}/base --task hellaswag --data hf:Rowan/hellaswag@validation
+  hellaswag: eval {dir}/base --task hellaswag
   chat: >
     sft --config sft-full model.base={dir}/base run.dir={dir}/chat
     data.path=hf:HuggingFaceTB/smol-smoltalk data.max_length=2048 train.batch_tokens=131072

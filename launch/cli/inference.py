@@ -98,6 +98,7 @@ def generate(
     ] = None,
     out: Annotated[Path | None, Option(help="A .jsonl, .csv or .tsv file for --input.")] = None,
     columns: Columns = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the prompt, with no template.")] = False,
     adapter: Adapter = None,
     task_files: TaskFiles = None,
     temperature: Temperature = None,
@@ -117,15 +118,16 @@ def generate(
     Sampling defaults to the task's.
     """
     given = dict(locals())
+    options = sampling_in(given) | {"raw": raw}
     if prompt is not None and not (source or out or columns):
-        for piece in _load(given).stream(prompt, **sampling_in(given)):
+        for piece in _load(given).stream(prompt, **options):
             print(piece, end="", flush=True)
         print()
     elif prompt is None and source and out:
         named = columns_in(columns, "prompt")
         try:
             counts = _load(given).generate_file(
-                source, out, columns=named, progress=sys.stderr.isatty(), **sampling_in(given)
+                source, out, columns=named, progress=sys.stderr.isatty(), **options
             )
         except KeyboardInterrupt:
             print("stopped: run the same command to go on", file=sys.stderr)

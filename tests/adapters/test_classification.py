@@ -28,6 +28,10 @@ def test_even_a_random_model_only_ever_answers_with_a_label(graft, tmp_path, bas
     )
     answers = api.load(model, run).generate([f"Text {n}" for n in range(30)], temperature=5, seed=1)
     assert set(answers) <= set(LABELS)
+    texts = write_jsonl(tmp_path / "texts.jsonl", [{"text": "One"}, {"text": "Two"}])
+    graft("generate", model, "--adapter", run, "--input", texts, "--out", tmp_path / "out.jsonl")
+    written = (tmp_path / "out.jsonl").read_text().splitlines()
+    assert [json.loads(line)["generated"] in LABELS for line in written] == [True, True]
     options = ["--task=classification", "--data", data, "--adapter", run, "--with-base", "--json"]
     for scores in json.loads(graft("eval", model, *options)[1]).values():
         confused = [count for name, count in scores.items() if name.startswith("confused: ")]

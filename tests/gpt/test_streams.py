@@ -1,16 +1,9 @@
 """The real `datasets` and hub client, against a stand-in for the hub that has bad spells."""
 
 import io
-import re
-import socket
 import time
-from http.server import ThreadingHTTPServer
-from threading import Thread
-from types import SimpleNamespace
 
-import datasets
 import fsspec
-import huggingface_hub
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -18,17 +11,13 @@ import pytest
 from gpt.data.sources import streams
 from gpt.data.sources.parts import find_parts
 from gpt.errors import GraftError
-from tests.stand_in_hub import Handler
+from tests.stand_in_hub import DatasetHandler, serving_datasets
 
 ROWS = [{"text": f"Row {n} " + "x" * 40} for n in range(20_000)]
 
 
-class Moody(Handler):
+class Moody(DatasetHandler):
     def do_GET(self):
-        self.path = self.path.replace(
-            "/datasets/owner", "/models/owner", self.path.startswith("/api")
-        )
-        self.path = self.path.removeprefix("/datasets")
         status = self.server.trouble(self)
         if status == "hang up":
             return None
@@ -41,49 +30,20 @@ class Moody(Handler):
 
     do_HEAD = do_GET
 
-    def do_POST(self):
-        self.rfile.read(int(self.headers["Content-Length"]))
-        self.reply([])
-
-    def reply(self, content, status=200):
-        if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-            content, status = content[int(wanted[1]) : int(wanted[2]) + 1], 206
-        super().reply(content, status)
-
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    def connect(address, *arguments, real=socket.create_connection, **keys):
-        assert address == server.server_address
-        return real(address, *arguments, **keys)
-
     table = pyarrow.Table.from_pylist(ROWS)
     pyarrow.parquet.write_table(table, file := io.BytesIO())
-    with ThreadingHTTPServer(("127.0.0.1", 0), Moody) as server:
-        server.repos = {
-            name: SimpleNamespace(private=False, files={"README.md": b""} | data)
-            for name, data in {
-                "owner/name": {"train.parquet": file.getvalue()},
-                "owner/lines": {"train.csv": table.to_pandas().to_csv(index=False).encode()},
-            }.items()
-        }
-        server.trouble, server.waited, server.history = lambda request: None, [], {}
-        url = f"http://127.0.0.1:{server.server_port}"
-        real = huggingface_hub.constants.ENDPOINT
-        for module in (datasets.config, huggingface_hub.constants):  # each has several copies
-            for name, value in list(vars(module).items()):
-                if isinstance(value, str) and value.startswith(real):
-                    monkeypatch.setattr(module, name, value.replace(real, url))
-        monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path)
-        monkeypatch.setattr(datasets.config, "USE_PARQUET_EXPORT", False)
-        monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    repos = {
+        "owner/name": {"train.parquet": file.getvalue()},
+        "owner/lines": {"train.csv": table.to_pandas().to_csv(index=False).encode()},
+    }
+    with serving_datasets(monkeypatch, tmp_path, repos, Moody) as server:
+        server.trouble, server.waited = lambda request: None, []
         monkeypatch.setattr(fsspec.spec.AbstractBufferedFile, "DEFAULT_BLOCK_SIZE", 2**14)
-        monkeypatch.setattr(socket, "create_connection", connect)
         monkeypatch.setattr(time, "sleep", server.waited.append)
-        Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
-        server.shutdown()
 
 
 @pytest.mark.parametrize("trouble", [503, 429, "hang up"])

@@ -102,7 +102,7 @@ def test_training_stages_run_on_as_many_ranks_as_asked(capfd, pipeline):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("stages.scores=eval {dir}/base --task qa", "stage scores: Missing option '--data'"),
+        ("stages.scores=eval {dir}/base --task qa", "stage scores: give --data"),
         ("stages.qa=sft --config lora-qa lora.rnak=2", "did you mean lora.rank"),
         ("stages.qa=rm -r {dir}", "must begin with a command"),
         ("stages.qa=index {nowhere} --out x", "{nowhere} is not one of the vars"),

@@ -36,6 +36,8 @@ class Record:
     """The file and position, for messages."""
     fields: dict[str, Any]
     """Values by `column_name`."""
+    original: dict[str, Any] | None = None
+    """Under the names that the file has."""
 
 
 @lru_cache(maxsize=4096)
@@ -77,7 +79,7 @@ def read_records(part: Part, columns: Collection[str], notify: Notify = note) ->
         fields = {column_name(name): field for name, field in value.items()}
         if len(fields) < len(value):
             raise GraftError(f"{place}: two of the fields {', '.join(value)} have the same name")
-        yield Record(place, fields)
+        yield Record(place, fields, value)
 
 
 def _numbered(unit: str, values: Any) -> Values:

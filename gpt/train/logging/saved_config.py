@@ -36,7 +36,8 @@ def _dump(keys: Any) -> str:
 def save_config(config: RunConfig, job: Job) -> dict[str, Any]:
     """Returns the keys as they were saved."""
     keys = config.model_dump(mode="json")
-    keys["data"]["path"] = [without_secrets(path) for path in keys["data"]["path"]]
+    for name in filter(keys["data"].get, ("path", "validation")):
+        keys["data"][name] = [without_secrets(path) for path in keys["data"][name]]
     if job.from_scratch:
         keys["model"]["vocab_size"] = job.model.shape.vocab_size
     elif isinstance(config, PretrainConfig):  # the base's shape, where the defaults would mislead

@@ -48,6 +48,13 @@ def _read_run(path: Path) -> dict[str, Any]:
     return saved
 
 
+def saved_rate(folder: Path) -> float | None:
+    """A run that has begun keeps its rate, whatever the default has become."""
+    if not ((folder / IDENTITY_FILE).exists() and checkpoint_steps(folder)):
+        return None
+    return _read_run(folder / IDENTITY_FILE)["identity"]["optimizer"]["lr"]
+
+
 def _resume_advice(config: RunConfig, fingerprint: str) -> str:
     """How to get back the data that the run began with."""
     if isinstance(config, PretrainConfig) and (tokens := cached_tokens(config.data, fingerprint)):
