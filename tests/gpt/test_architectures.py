@@ -23,7 +23,7 @@ from gpt.model.shape import Shape
 from gpt.model.store import open_model, read_tensors
 from gpt.storage.run_folder import read_metrics
 from tests.architectures import OPTIONS, WINDOW, checkpoint, config_of
-from tests.helpers import ASCII, UncapturedGraphs, run_sft
+from tests.helpers import ASCII, UncapturedGraphs, run_pretrain, run_sft
 from tests.simulated_card import kernels  # noqa: F401  (a CPU has no variable-length attention)
 
 TOKENS = torch.randint(90, (2, 40), generator=torch.Generator().manual_seed(0))
@@ -206,3 +206,19 @@ def test_an_adapter_that_peft_made_for_gemma_loads(tmp_path, family):
     theirs = peft.get_peft_model(checkpoint(tmp_path / "base", family), config).eval()
     theirs.save_pretrained(tmp_path / "adapter")
     assert_close(logits_of(tmp_path / "base", tmp_path / "adapter"), theirs(TOKENS).logits)
+
+
+@pytest.mark.filterwarnings("ignore:Found missing adapter keys")  # those of the vision tower
+def test_our_adapter_runs_in_peft_on_the_model_with_the_vision_tower(tmp_path, sft_keys):
+    whole = checkpoint(base := tmp_path / "base", "gemma3")
+    run = run_sft(tmp_path / "run", *sft_keys, f"model.base={base}", "optimizer.lr=0.01")
+    mapping = {"^model.layers": "model.language_model.layers"}
+    theirs = peft.PeftModel.from_pretrained(whole, run / "result", key_mapping=mapping)
+    assert_close(logits_of(base, run), theirs(TOKENS).logits)
+
+
+def test_a_model_with_a_window_pretrains_and_resumes(tmp_path, corpus):
+    keys = [corpus, "model.sliding_window=4", "model.global_layers=[1]"]
+    for _ in range(2):
+        run_pretrain(tmp_path / "run", *keys)
+    assert open_model(tmp_path / "run").shape.windows == [4, None, 4]
