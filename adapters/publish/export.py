@@ -10,6 +10,7 @@ from adapters.lora.merge import copy_adapter, copy_tuning
 from adapters.lora.store import open_adapter
 from adapters.lora.updates import LayerUpdate, layer_updates
 from adapters.manifest import read_manifest
+from gpt.chat.template import ChatTemplate
 from gpt.device.hardware import DTYPES
 from gpt.errors import GraftError
 from gpt.export.huggingface import GENERATION_FILE, stock_family, write_huggingface
@@ -19,6 +20,7 @@ from gpt.model.store import StoredModel, open_model
 from gpt.model.transformer import GPT, empty_model
 from gpt.notes import note
 from gpt.storage.outputs import creating, write_output
+from gpt.tokenizer import Tokenizer
 
 FLOATS = ("float32", "bfloat16", "float16")
 PRECISIONS = {"hf": FLOATS, "gguf": (*FLOATS, "q8_0", "q4_0")}
@@ -45,9 +47,7 @@ def export(
     source = _source(base, template.as_jinja(tokenizer) if template else None)
     weights = _merged(mapped, updates if merge else {})
     if kind == "gguf":
-        render: Render | None = template and (
-            lambda messages: tokenizer.decode(template.encode(messages, tokenizer)[0])
-        )
+        render = _renderer(template, tokenizer) if template else None
         _write_for_laptops(source, render, weights, {} if merge else updates, dtype, out)
         return
     with creating(out) as scratch:
@@ -60,6 +60,10 @@ def export(
             copy_tuning(base.folder, own, scratch)
         if stored:
             copy_adapter(stored, stored.manifest, scratch / "adapter")
+
+
+def _renderer(template: ChatTemplate, tokenizer: Tokenizer) -> Render:
+    return lambda messages: tokenizer.decode(template.encode(messages, tokenizer)[0])
 
 
 def _source(base: StoredModel, chat_template: str | None) -> Source:
