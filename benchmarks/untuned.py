@@ -15,11 +15,14 @@ def base_model(folder: Path, untuned: bool) -> str:
     import torch
 
     from gpt.export.huggingface import write_huggingface
+    from gpt.export.source import Source
     from gpt.model.shape import Shape
     from gpt.model.transformer import GPT
     from gpt.tokenizer import load_tokenizer
 
     torch.manual_seed(0)
     model = GPT(Shape(init="gpt2", context=2048)).initialise()
-    write_huggingface(model, load_tokenizer("gpt2"), None, folder / "base")
+    tokenizer = load_tokenizer("gpt2")
+    source = Source(model.shape, tokenizer)
+    write_huggingface(source, model.named_parameters(), torch.float32, folder / "base")
     return str(folder / "base")

@@ -11,7 +11,7 @@ from torch import Tensor
 from adapters.lora.layers import CONFIG_FILE, PREFIX, WEIGHTS_FILE
 from adapters.manifest import Manifest, read_manifest
 from gpt.errors import GraftError
-from gpt.model.huggingface import our_names_for_gpt2
+from gpt.model.huggingface import our_names
 from gpt.model.store import open_model, read_tensors
 from gpt.storage.hub import MODEL_FILES, cached_folder, hub_id, local_folder
 from gpt.storage.run_folder import IDENTITY_FILE, result_of
@@ -57,7 +57,8 @@ class StoredAdapter:
         weights: dict[str, Tensor] = {}
         for name, value in read_tensors(self.folder / WEIGHTS_FILE).items():
             name = name.removeprefix(PREFIX)
-            names = our_names_for_gpt2(name) if name.startswith("transformer.h.") else [name]
+            if not (names := our_names(name, is_gpt2=name.startswith("transformer.h."))):
+                continue
             # Projections that were one matrix share its input side, and split its output side.
             parts = [value] * len(names) if ".lora_A." in name else value.chunk(len(names))
             weights.update(zip(names, parts, strict=True))

@@ -13,7 +13,7 @@ from gpt.device.hardware import DTYPES
 from gpt.errors import GraftError
 from gpt.export.huggingface import stock_family, write_huggingface
 from gpt.export.ollama import modelfile
-from gpt.export.source import Render, Source, Weights
+from gpt.export.source import Source, Weights
 from gpt.model.store import StoredModel, open_model
 from gpt.model.transformer import GPT, empty_model
 from gpt.notes import note
@@ -42,14 +42,10 @@ def export(
     manifest = stored.manifest if stored else read_manifest(base.folder)
     tokenizer = base.tokenizer
     template = template_of(manifest, tokenizer) if manifest else own_template(tokenizer)
-    jinja = template and template.as_jinja(tokenizer)
-    source = Source(base.shape, tokenizer, tokenizer.end_ids, jinja, tokenizer.chat.sampling)
+    source = Source(base.shape, tokenizer, template)
     weights = _merged(mapped, updates if merge else {})
     if kind == "gguf":
-        render: Render | None = template and (
-            lambda chat: tokenizer.decode(template.prompt(chat, tokenizer))
-        )
-        _write_for_laptops(source, render, weights, {} if merge else updates, dtype, out)
+        _write_for_laptops(source, weights, {} if merge else updates, dtype, out)
         return
     with creating(out) as scratch:
         write_huggingface(source, weights, DTYPES[dtype], scratch)
@@ -87,7 +83,6 @@ def _merged(model: GPT, updates: dict[str, LayerUpdate]) -> Weights:
 
 def _write_for_laptops(
     source: Source,
-    render: Render | None,
     weights: Weights,
     separate: dict[str, LayerUpdate],
     dtype: str,
@@ -106,7 +101,7 @@ def _write_for_laptops(
     if separate:
         note(f"the adapter is {lora}, for llama.cpp's --lora")
     try:
-        text = modelfile(source, render, out.name, lora.name if separate else None)
+        text = modelfile(source, out.name, lora.name if separate else None)
     except GraftError as error:
         note(f"wrote no Modelfile for Ollama: {error}")
     else:

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from gpt.chat.model_template import ModelTemplate
 from gpt.errors import GraftError
 from gpt.export.pre_tokenizers import pre_tokenizer_name
 from gpt.export.source import Source, Weights
@@ -128,13 +129,15 @@ def _sizes(shape: Shape) -> dict[str, Any]:
 
 def _generation_config(source: Source) -> dict[str, Any]:
     """transformers ignores sampling settings without `do_sample`, and has no temperature of 0."""
-    config = {"bos_token_id": source.start_id, "eos_token_id": list(source.end_ids)}
-    if not source.sampling:
+    config = {"bos_token_id": source.start_id, "eos_token_id": source.tokenizer.end_ids}
+    if not (sampling := source.tokenizer.chat.sampling):
         return config
-    if source.sampling.get("temperature") != 0:
-        return config | {"do_sample": True} | source.sampling
-    penalty = source.sampling.get("repetition_penalty", 1.0)
-    return config | {"do_sample": False, "repetition_penalty": penalty}
+    if sampling.get("temperature") != 0:
+        return config | {"do_sample": True} | sampling
+    return config | {
+        "do_sample": False,
+        "repetition_penalty": sampling.get("repetition_penalty", 1.0),
+    }
 
 
 def write_huggingface(source: Source, weights: Weights, dtype: torch.dtype, folder: Path) -> None:
@@ -172,6 +175,11 @@ def write_huggingface(source: Source, weights: Weights, dtype: torch.dtype, fold
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }
+    if isinstance(source.template, ModelTemplate):  # which knows these by its own names
+        tokenizer_config |= tokenizer.chat.special_tokens
+    if (scheme := tokenizer.chat.prepend_scheme) and "<0x0A>" in tokenizer.vocabulary:
+        spacing = {"legacy": scheme == "always", "add_prefix_space": scheme != "never"}
+        tokenizer_config |= {"tokenizer_class": "LlamaTokenizer", **spacing}
     folder.mkdir()
     save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config, indent=2))

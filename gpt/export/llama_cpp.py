@@ -139,7 +139,7 @@ def write_gguf(source: Source, weights: Weights, dtype: str, path: Path) -> None
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, shape)
     add_vocabulary(writer, source)
-    _add_sampling(writer, source.sampling)
+    _add_sampling(writer, source.tokenizer.chat.sampling)
     if source.chat_template:
         writer.add_chat_template(source.chat_template)
     for name, value in stock_weights(shape, weights):

@@ -72,14 +72,18 @@ def go_template(render: Render, start: str) -> str:
     return CHAT % {name: _in_go(text) for name, text in parts.items()}
 
 
-def modelfile(source: Source, render: Render | None, model: str, adapter: str | None) -> str:
+def modelfile(source: Source, model: str, adapter: str | None) -> str:
     """For the GGUF files called `model` and `adapter` in the same folder."""
     tokenizer = source.tokenizer
     start = tokenizer.decode(tokenizer.start_ids)
-    template = go_template(render, start) if render else "{{ .Prompt }}"
+    template = go_template(source.render, start) if source.template else "{{ .Prompt }}"
     lines = [f"FROM ./{model}", *([f"ADAPTER ./{adapter}"] if adapter else [])]
     lines.append(f'TEMPLATE """{template}"""')
-    lines += (f'PARAMETER stop "{tokenizer.decode([end_id])}"' for end_id in source.end_ids)
-    sampling = asdict(Sampling()) | source.sampling  # all of them, as Ollama's own defaults differ
+    lines += (
+        f'PARAMETER stop "{tokenizer.decode([end_id])}"' for end_id in source.tokenizer.end_ids
+    )
+    sampling = (
+        asdict(Sampling()) | source.tokenizer.chat.sampling
+    )  # all of them, as Ollama's own defaults differ
     lines += (f"PARAMETER {theirs} {sampling[ours]}" for ours, theirs in PARAMETERS.items())
     return "\n".join(lines) + "\n"

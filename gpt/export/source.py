@@ -1,12 +1,12 @@
 """What every format is written from."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 from torch import Tensor
 
 from gpt.chat.messages import Message
+from gpt.chat.template import ChatTemplate
 from gpt.model.shape import Shape
 from gpt.tokenizer import Tokenizer
 
@@ -22,12 +22,15 @@ class Source:
 
     shape: Shape
     tokenizer: Tokenizer
-    end_ids: Sequence[int]
-    """Each token that ends an answer, the tokenizer's `end_id` first."""
-    chat_template: str | None = None
-    """In Jinja."""
-    sampling: dict[str, Any] = field(default_factory=dict)
-    """The model's own defaults, as in a `generation_config.json`."""
+    template: ChatTemplate | None = None
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.template.as_jinja(self.tokenizer) if self.template else None
+
+    def render(self, messages: Sequence[Message]) -> str:
+        assert self.template
+        return self.tokenizer.decode(self.template.prompt(messages, self.tokenizer))
 
     @property
     def start_id(self) -> int:

@@ -82,13 +82,13 @@ def add_vocabulary(writer: gguf.GGUFWriter, source: Source) -> None:
             "SentencePiece's with byte fallback nor byte-level with the pre-tokenizer of GPT-2, "
             "SmolLM, Qwen or Llama 3: export with --format hf"
         )
-    kinds |= dict.fromkeys(source.end_ids, TokenType.CONTROL)
+    kinds |= dict.fromkeys(source.tokenizer.end_ids, TokenType.CONTROL)
     writer.add_token_list(spellings)
     writer.add_token_types([kinds.get(index, TokenType.UNUSED) for index in ids])
     writer.add_bos_token_id(source.start_id)
     writer.add_add_bos_token(bool(tokenizer.start_ids))
     # llama.cpp has three places for an end, and Ollama reads a list.
     places = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
-    for add, end_id in zip(places, source.end_ids, strict=False):
+    for add, end_id in zip(places, source.tokenizer.end_ids, strict=False):
         add(end_id)
-    writer.add_array("tokenizer.ggml.eos_token_ids", list(source.end_ids))
+    writer.add_array("tokenizer.ggml.eos_token_ids", source.tokenizer.end_ids)

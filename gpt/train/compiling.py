@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from gpt.data.batches import Batch, Padding, Row, collate
 from gpt.device.fast_paths import compile_checked, fall_back, matches_plain, with_gradients
-from gpt.model.attention import PackedAttention, fused_attention
+from gpt.model.attention import PackedAttention, fused_attention, within
 from gpt.model.loss import chunk_rows, cross_entropy, fusable_cross_entropy
 from gpt.model.positions import rotation_at
 from gpt.model.shape import Shape
@@ -29,7 +29,7 @@ def varlen_is_right(shape: Shape, dtype: torch.dtype, device: torch.device) -> b
     rows = [Row(np.array(text, np.uint32), np.ones(len(text), bool)) for text in texts]
     plain, padded = collate(rows), collate(rows, Padding(1024, 200))
 
-    def trial(batch: Batch) -> list[Tensor]:
+    def trial(batch: Batch, window: int | None) -> list[Tensor]:
         attend: Any = batch.to(device).packing
         sizes = (shape.heads, shape.kv_heads, shape.kv_heads)
         inputs = [
@@ -38,11 +38,14 @@ def varlen_is_right(shape: Shape, dtype: torch.dtype, device: torch.device) -> b
             .requires_grad_()
             for heads in sizes
         ]
-        mixed = attend(*(x[:, : batch.tokens.numel()] for x in inputs), 0.0)
+        mixed = attend(*(x[:, : batch.tokens.numel()] for x in inputs), 0.0, window=window)
         return with_gradients(mixed[:, : plain.tokens.numel()], inputs)
 
-    fast, slow = partial(trial, padded), partial(trial, plain)
-    return matches_plain("variable-length attention", fast, slow, dtype, device)
+    def is_right(window: int | None) -> bool:
+        fast, slow = partial(trial, padded, window), partial(trial, plain, window)
+        return matches_plain("variable-length attention", fast, slow, dtype, device)
+
+    return all(map(is_right, {window and min(window, 8) for window in shape.windows}))
 
 
 def compile_loss(model: GPT, execution: Execution, device: torch.device) -> None:
@@ -108,5 +111,7 @@ class CompiledBlocks:
         rotation = (
             rotation_at(positions, shape, self.dtype) if shape.positions == "rotary" else None
         )
-        output = forward(block, x.requires_grad_(), rotation, batch.packing or fused_attention)
+        # Layers with and without a sliding window are compiled apart.
+        rules = (within(window, batch.packing or fused_attention) for window in set(shape.windows))
+        output = torch.cat([forward(block, x.requires_grad_(), rotation, rule) for rule in rules])
         return with_gradients(output, [x, *(p for p in block.parameters() if p.requires_grad)])

@@ -173,7 +173,9 @@ def export(
     ] = None,
     index: Annotated[Path | None, Option(help="An index for a space to hold.")] = None,
     merge: Annotated[bool, Option("--merge/--separate", help="The adapter and its base.")] = True,
-    dtype: Annotated[str, Option(help="float32, float16 or, for hf, bfloat16.")] = "float32",
+    dtype: Annotated[
+        str, Option(help="float32, bfloat16, float16 or, for gguf, q8_0 or q4_0.")
+    ] = "float32",
 ) -> None:
     """Write a model for transformers, vLLM, llama.cpp or a Hugging Face Space."""
     if kind == "space":

@@ -25,7 +25,7 @@ def their_answer(folder, chat, **options):
     options.setdefault("add_generation_prompt", "continue_final_message" not in options)
     inputs = tokenizer.apply_chat_template(chat, return_tensors="pt", **options)
     ids = model.generate(**inputs, do_sample=False, max_new_tokens=12)[0]
-    return tokenizer.decode(ids[inputs["input_ids"].size(1) :], skip_special_tokens=True)
+    return tokenizer.decode(ids[inputs["input_ids"].size(1) :]).removesuffix(tokenizer.eos_token)
 
 
 @pytest.fixture(scope="module")
@@ -81,16 +81,19 @@ def test_the_dry_run_shows_the_models_own_template(graft, qwen, examples):
     assert out.endswith(".<|im_end|>]]\n")
 
 
-@pytest.mark.parametrize("method", ["lora", "full"])
-def test_what_is_tuned_answers_the_same_once_exported(graft, tmp_path, qwen, examples, method):
-    keys = [f"model.base={qwen}", "task=instruction", f"method={method}", examples]
+@pytest.mark.parametrize(
+    ("method", "name"), [("lora", "qwen3"), ("full", "qwen3"), ("lora", "mistral_7b_v0_3")]
+)
+def test_what_is_tuned_answers_the_same_once_exported(graft, tmp_path, examples, method, name):
+    base = chat_model(tmp_path / "base", name)
+    keys = [f"model.base={base}", "task=instruction", f"method={method}", examples]
     run = run_sft(tmp_path / "run", *keys)
-    model, adapter = (qwen, run) if method == "lora" else (run, None)
+    model, adapter = (base, run) if method == "lora" else (run, None)
     named = ["--adapter", run] * bool(adapter)
     assert not graft("export", model, *named, "--format=hf", "--out", tmp_path / "out")[0]
     ours = api.load(model, adapter, dtype="float32").chat(FRANCE, repetition_penalty=1, **GREEDY)
     assert ours == their_answer(tmp_path / "out", FRANCE)
-    assert open_model(tmp_path / "out").tokenizer.end_ids == open_model(qwen).tokenizer.end_ids
+    assert open_model(tmp_path / "out").tokenizer.end_ids == open_model(base).tokenizer.end_ids
 
 
 def test_a_run_keeps_the_template_that_it_began_with(tmp_path, qwen, examples):

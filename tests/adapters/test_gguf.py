@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import time
-from pathlib import Path
 
 import gguf
 import httpx
@@ -14,18 +13,20 @@ import pytest
 import tokenizers
 import torch
 import transformers
-import trl
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
 from adapters.manifest import Manifest
-from gpt.chat.template import Message
+from adapters.tasks.parsing.chats import read_functions, read_messages
+from adapters.tasks.tools import with_functions
+from gpt.chat.calls import Function
+from gpt.chat.messages import Message
+from gpt.chat.tags import TagTemplate
 from gpt.errors import GraftError
-from gpt.export.llama_cpp import write_gguf
-from gpt.export.ollama import go_template, modelfile
-from gpt.export.source import Source
+from gpt.export.ollama import go_template
 from gpt.tokenizer import ImportedTokenizer
 from launch.toy_data import python_documents
 from tests.architectures import checkpoint
+from tests.chat_models import chat_model, published_template
 from tests.helpers import ASCII, execute, free_port, random_model, save_model
 from tests.llama_cpp import continuation, llama_server, needs_llama_cpp
 
@@ -211,7 +212,7 @@ def renderer(name):
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<s>", eos_token="</s>"
     )
-    template = (Path(trl.__file__).parent / "chat_templates" / f"{name}.jinja").read_text()
+    template = published_template(name)
 
     def render(messages):
         if name == "gemma" and messages[0].role == "system":
@@ -249,20 +250,53 @@ def ollama(tmp_path_factory):
             server.terminate()
 
 
-@pytest.mark.parametrize("name", ["llama3_1", "qwen3", "mistral_7b_v0_3", "gemma3", "smollm2"])
-def test_ollama_renders_what_transformers_does(ollama, tmp_path, name):
-    (address, env), render, tokenizer = ollama, renderer(name), pieces_like("llama2")
-    model = random_model(vocab_size=tokenizer.vocab_size, qk_norm=False, context=1024)
-    source = Source(model.shape, tokenizer, [tokenizer.end_id])
-    write_gguf(
-        source, model.requires_grad_(False).named_parameters(), "float32", tmp_path / "a.gguf"
-    )
-    (tmp_path / "Modelfile").write_text(modelfile(source, render, "a.gguf", None))
-    execute("ollama", "create", "probe", "-f", tmp_path / "Modelfile", env=env)
+@pytest.mark.parametrize("name", ["llama3_1", "qwen3", "mistral_7b_v0_3", "gemma3"])
+def test_ollama_renders_what_transformers_does(graft, ollama, tmp_path, name):
+    (address, env), folder = ollama, chat_model(tmp_path / "model", name)
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    export(graft, folder, tmp_path / "a.gguf")
+    execute("ollama", "create", "probe", "-f", tmp_path / "a.Modelfile", env=env)
     turns = [Message(("user", "assistant")[n % 2], f'turn "{n}"') for n in range(5)]
     system = Message("system", "Be brief.")
     for chat in (turns[:1], turns, [system, turns[0]], [system, *turns]):
         body = {"model": "probe", "messages": [m._asdict() for m in chat], "stream": False}
         body["_debug_render_only"] = True
         reply = httpx.post(f"{address}/api/chat", json=body, timeout=60, trust_env=False).json()
-        assert reply["_debug_info"]["rendered_template"] == render(chat).removeprefix("<s>")
+        text = theirs.apply_chat_template(
+            body["messages"], add_generation_prompt=True, tokenize=False
+        )
+        assert reply["_debug_info"]["rendered_template"] == text.removeprefix(
+            theirs.bos_token or ""
+        )
+
+
+@needs_llama_cpp
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["q8_0", "q4_0"])
+def test_a_published_chat_model_answers_and_stops_in_llama_cpp(graft, tmp_path, dtype):
+    path = export(
+        graft, "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "a.gguf", f"--dtype={dtype}"
+    )
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    with llama_server(path) as post:
+        (choice,) = post("/v1/chat/completions", messages=chat, temperature=0)["choices"]
+    assert choice["message"]["content"] == "The capital of France is Paris."
+    assert choice["finish_reason"] == "stop"
+
+
+@needs_llama_cpp
+def test_llama_cpp_writes_tools_and_calls_as_grafts_own_template_does(graft, tmp_path):
+    folder = save_model(random_model(qk_norm=False, context=1024), tmp_path / "model")
+    Manifest().write(folder)
+    schema = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+    tools = [Function("half", "Halves a number.", schema).as_tool()]
+    call = {"id": "1", "type": "function", "function": {"name": "half", "arguments": '{"n": 8}'}}
+    chat = [
+        {"role": "user", "content": "Halve 8."},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "4"},
+    ]
+    with llama_server(export(graft, folder, tmp_path / "a.gguf")) as post:
+        text = post("/apply-template", messages=chat, tools=tools)["prompt"]
+    messages = with_functions(read_messages(chat), read_functions(tools))
+    assert text == ASCII.decode(TagTemplate().prompt(messages, ASCII))

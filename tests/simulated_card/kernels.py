@@ -49,14 +49,16 @@ def float32_product(a: Tensor, b: Tensor) -> Tensor:
 float32_product.register_fake(lambda a, b: a.new_empty(len(a), b.size(1), dtype=torch.float32))
 
 
-def _attend(q, k, v, kept=1.0, grad=None):
+def _attend(q, k, v, kept=1.0, grad=None, before=-1):
     """Causal attention on (..., heads, time, size) or, given `grad`, its three gradients.
 
-    As in flash attention, the last query sees the last key.
+    As in flash attention, the last query sees the last key, and `before` earlier ones or all.
     """
     sharing, scale = q.size(-3) // k.size(-3), q.size(-1) ** -0.5
     q, k, v = q.float(), *(x.float().repeat_interleave(sharing, -3) for x in (k, v))
     visible = torch.ones(q.size(-2), k.size(-2), dtype=torch.bool).tril(k.size(-2) - q.size(-2))
+    if before >= 0:
+        visible = visible.triu(k.size(-2) - q.size(-2) - before)
     weights = (q @ k.mT * scale).where(visible, -torch.inf).softmax(-1).nan_to_num()
     if grad is None:
         return (weights * kept) @ v
@@ -97,30 +99,32 @@ dropout_attention.register_autograd(
 )
 
 
-def _sequences(q, query_starts, key_starts, max_q, max_k, is_causal):
+def _sequences(q, query_starts, key_starts, max_q, max_k, is_causal, window):
     assert q.dtype in (torch.float16, torch.bfloat16), "flash attention takes 16-bit numbers"
     assert q.size(-1) % 8 == 0 and query_starts.dtype == key_starts.dtype == torch.int32
-    assert is_causal and query_starts.diff().max() <= max_q and key_starts.diff().max() <= max_k
+    assert is_causal or window[1] == 0
+    assert query_starts.diff().max() <= max_q and key_starts.diff().max() <= max_k
     pairs = zip(pairwise(query_starts.tolist()), pairwise(key_starts.tolist()), strict=True)
     return [(slice(*own), slice(*seen)) for own, seen in pairs if own[0] < own[1]]
 
 
 # The real kernels leave what no sequence covers unwritten, so these leave NaN there.
 @register_kernel("torch_attn::_varlen_attn", "cpu")
-def _varlen(q, k, v, query_starts, key_starts, max_q, max_k, is_causal=False, *_):
+def _varlen(q, k, v, query_starts, key_starts, max_q, max_k, is_causal, scale, window, *_):
     out = torch.full_like(q, torch.nan)
-    for own, seen in _sequences(q, query_starts, key_starts, max_q, max_k, is_causal):
+    for own, seen in _sequences(q, query_starts, key_starts, max_q, max_k, is_causal, window):
         heads_first = (x.transpose(0, 1) for x in (q[own], k[seen], v[seen]))
-        out[own] = _attend(*heads_first).transpose(0, 1)
+        out[own] = _attend(*heads_first, before=window[0]).transpose(0, 1)
     return out, torch.zeros(q.size(1), len(q)), torch.zeros(2, dtype=torch.uint64)
 
 
 @register_kernel("torch_attn::_varlen_attn_backward", "cpu")
 def _varlen_backward(grad, q, k, v, out, sums, *layout):
     grads = tuple(torch.full_like(x, torch.nan) for x in (q, k, v))
-    for own, seen in _sequences(q, *layout[:5]):
+    window = layout[7]
+    for own, seen in _sequences(q, *layout[:5], window):
         *inputs, pull = (x.transpose(0, 1) for x in (q[own], k[seen], v[seen], grad[own]))
-        found = _attend(*inputs, grad=pull)
+        found = _attend(*inputs, grad=pull, before=window[0])
         for whole, part, value in zip(grads, (own, seen, seen), found, strict=True):
             whole[part] = value.transpose(0, 1)
     return grads
