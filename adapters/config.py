@@ -16,6 +16,8 @@ FEWEST_STEPS = 40
 class BaseConfig(Section):
     base: str
     """The run folder, model folder or Hugging Face id to fine-tune."""
+    quantize: Literal["nf4"] | None = None
+    """`nf4` keeps the blocks' frozen matrices in 4 bits while an adapter trains: QLoRA."""
 
 
 class ExamplesConfig(Section):
@@ -80,6 +82,18 @@ class SftConfig(RunConfig):
         return keys | {
             section: values | keys.get(section, {}) for section, values in defaults.items()
         }
+
+    @model_validator(mode="after")
+    def _check_quantize(self) -> Self:
+        if self.model.quantize and self.method == "full":
+            raise ValueError(
+                "4-bit weights cannot be trained: use method=lora, or model.quantize=null"
+            )
+        if self.model.quantize and self.zero.stage == 3:
+            raise ValueError(
+                "4-bit weights cannot be sharded: use a lower zero.stage, or model.quantize=null"
+            )
+        return self
 
     def with_batch_for(self, tokens: int) -> Self:
         """This config with `train.batch_tokens` suited to an epoch's `tokens`, if it is not set."""

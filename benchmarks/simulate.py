@@ -14,17 +14,21 @@ import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
+import torch
 
 from benchmarks.common import report
 from benchmarks.peers.stock_trainer import StockTrainer
 from gpt.data.batches import Row, most_uneven_rows, split_evenly
 from gpt.device import fast_paths
 from gpt.device.hardware import GIB, choose_card, find_card
+from gpt.model.loading.compressed import weight_shapes
+from gpt.storage.tensors import LazyTensor
 from gpt.tokenizer import CharTokenizer
 from gpt.train.job import Job
 from gpt.train.resuming.checkpoints import Checkpoints
@@ -38,6 +42,8 @@ from tests.simulated_card.card import card
 from tests.simulated_card.install import install
 
 TOKENIZER = CharTokenizer.fit([])
+RECIPE_CARDS = {"qlora-7b": "3080ti"}
+"""For recipes that are not named after theirs."""
 
 
 @dataclass
@@ -61,7 +67,9 @@ def random_rows(workload: Workload, plan: Plan) -> list[Row]:
 
 def run_graft(workload: Workload, rows: list[Row], folder: str) -> Counter[str]:
     model, length, config = workload.model, workload.sequence_length, workload.config
-    model.to_empty(device="cpu").tie_head()
+    weights = {
+        name: LazyTensor(s, partial(torch.empty, s)) for name, s in weight_shapes(model).items()
+    }
     prompt = rows[0].tokens[: max(1, length - config.train.sample_tokens)].tolist()
     # A pass of another shape is checked and captured while the first graph holds its memory.
     cuts = [np.array_split(row.tokens, 17) for row in rows] if length > 40 else []
@@ -70,6 +78,7 @@ def run_graft(workload: Workload, rows: list[Row], folder: str) -> Counter[str]:
     count = 4 if config.zero.stage == 3 else 3
     job = Job(
         model=model,
+        weights=weights,
         tokenizer=TOKENIZER,
         feed=RandomFeed(rows, short if workload.packed else rows, count),
         steps=count,
@@ -92,7 +101,7 @@ def run_graft(workload: Workload, rows: list[Row], folder: str) -> Counter[str]:
         take(*arguments)
         steps.append(card.counts - before)
 
-    # The tensors are still gathered and copied to the host, but no file is written.
+    # The tensors are still gathered, but no file is written.
     unsaved = patch.multiple(Checkpoints, save=lambda *_: None, publish=lambda *_: count)
     valueless = patch.object(fast_paths, "_largest_error", lambda *_: 0.0)
     with unsaved, valueless, patch.object(Trainer, "_take", counted):
@@ -149,7 +158,8 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     given = parser.parse_intermixed_args()
     name = Path(given.recipe).stem
-    card_name = given.card or (name.partition("-")[0] if find_card(name) else "h100")
+    own_card = name.partition("-")[0] if find_card(name) else RECIPE_CARDS.get(name, "h100")
+    card_name = given.card or own_card
     ranks = given.gpus or int(found[1] if (found := re.match(r"(\d+)gpu", name)) else 1)
     with exiting_cleanly():
         install(card_name, absent_ranks=ranks * (ranks > 1))

@@ -6,12 +6,13 @@ from typing import Any
 
 from adapters.config import TRAINING_CONFIGS, SftConfig
 from adapters.lora.layers import add_lora
+from adapters.tuning.sft import empty_base
 from gpt.config import PretrainConfig
 from gpt.data.corpus import peek_at_corpus
 from gpt.data.shards import find_bin_files, is_prepared
 from gpt.errors import GraftError
 from gpt.model.shape import Shape
-from gpt.model.store import open_model
+from gpt.model.store import peek_at_model
 from gpt.model.transformer import empty_model
 from gpt.recipes import check, known_keys, read_recipe, shipped_recipes
 from gpt.storage.run_folder import CONFIG_FILE, RESULT, checkpoint_steps
@@ -69,11 +70,11 @@ def _base_shape(name: str) -> Shape:
         for recipe in shipped_recipes() if not folder.exists() else ():
             if Path(read_recipe(recipe).get("run", {}).get("dir", "")) == folder:
                 return size_recipe(recipe, [])[0].model.shape
-    return open_model(name).shape
+    return peek_at_model(name).shape
 
 
 def _pretraining(config: PretrainConfig) -> Sized:
-    base = open_model(config.model.base) if config.model.base else None
+    base = peek_at_model(config.model.base) if config.model.base else None
     vocab_size, tokens = peek_at_corpus(config.data, base.tokenizer if base else None)
     shape, context = run_shape(config, base, vocab_size)
     steps = count_steps(config, context, tokens or 0)
@@ -82,7 +83,7 @@ def _pretraining(config: PretrainConfig) -> Sized:
 
 
 def _fine_tuning(config: SftConfig) -> Sized:
-    model = empty_model(_base_shape(config.model.base).model_copy(update={"dropout": 0.0}))
+    model = empty_base(config, _base_shape(config.model.base))
     if config.method == "lora":
         add_lora(model, config.lora, config.model.base)
     length = min(config.data.max_length, model.shape.context)

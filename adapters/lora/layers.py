@@ -1,12 +1,17 @@
 """Training LoRA adapters with peft, and naming their weights as peft's files do."""
 
+from functools import partial
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from adapters.config import LoraConfig
+from gpt.model.loading.compressed import Nf4Linear, import_bitsandbytes, weight_shapes
+from gpt.model.loading.lazy import DeferredInit, LazyWeights
 from gpt.model.transformer import GPT
+from gpt.storage.tensors import LazyTensor
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -36,10 +41,16 @@ def _forward(layer: Any, x: Tensor) -> Tensor:
     return out.unflatten(0, x.shape[:-1])
 
 
-def add_lora(model: GPT, config: LoraConfig, base_name: str) -> Any:
-    """Freeze `model`, put trainable matrices beside its linear layers, and return peft's config."""
+def _import_peft() -> Any:
+    import_bitsandbytes()  # before peft does
     import peft
 
+    return peft
+
+
+def add_lora(model: GPT, config: LoraConfig, base_name: str) -> Any:
+    """Freeze `model`, put trainable matrices beside its linear layers, and return peft's config."""
+    peft = _import_peft()
     settings = peft.LoraConfig(
         r=config.rank,
         lora_alpha=config.alpha,
@@ -54,6 +65,30 @@ def add_lora(model: GPT, config: LoraConfig, base_name: str) -> Any:
             layer.forward = MethodType(_forward, layer)
     settings.task_type, settings.base_model_name_or_path = peft.TaskType.CAUSAL_LM, base_name
     return settings
+
+
+def add_lazy_lora(
+    model: GPT, base: LazyWeights, config: LoraConfig, base_name: str
+) -> tuple[Any, LazyWeights]:
+    """`add_lora` for an empty model. Also returns what all its weights start from."""
+    _import_peft()  # or the tensors that it makes on import would be empty too
+    deferred, linears = DeferredInit(), block_linears(model)
+    with deferred.recording():
+        settings = add_lora(model, config, base_name)
+    stored = {name: name.replace(".base_layer.", ".") for name in weight_shapes(model)}
+    weights = {name: base[plain] for name, plain in stored.items() if plain in base}
+    if settings.use_dora:
+        for name, linear in linears.items():
+            lengths = partial(_row_lengths, linear, base[f"{name}.weight"])
+            magnitude = LazyTensor(torch.Size([linear.out_features]), lengths)
+            weights[f"{name}.lora_magnitude_vector.default.weight"] = magnitude
+    return settings, weights | deferred.weights_of(model)
+
+
+def _row_lengths(linear: Any, stored: LazyTensor) -> Tensor:
+    """DoRA starts from those of the weight that the layer computes with."""
+    weight = linear.weight.cpu() if isinstance(linear, Nf4Linear) else stored.read()
+    return weight.float().norm(dim=1)
 
 
 def stored_name(parameter: str) -> str:

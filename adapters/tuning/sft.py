@@ -16,7 +16,10 @@ from adapters.tuning.dataset import Dataset, ExampleFeed, load_dataset
 from gpt.chat.template import ChatTemplate
 from gpt.data.batches import Row
 from gpt.data.sources.parts import public_name
+from gpt.model.loading.compressed import Nf4Linear, replace_linears
+from gpt.model.shape import Shape
 from gpt.model.store import WEIGHTS_FILE, StoredModel, describe_model, open_model
+from gpt.model.transformer import GPT, empty_model
 from gpt.notes import say
 from gpt.recipes import Overrides, load_config
 from gpt.train.job import Job
@@ -51,17 +54,28 @@ def _prompt_of(row: Row) -> list[int]:
     return row.tokens[: row.scored.argmax() + 1].tolist()
 
 
+def empty_base(config: SftConfig, shape: Shape) -> GPT:
+    # The dropout of pretraining was set for that corpus; an adapter has its own.
+    model = empty_model(shape.model_copy(update={"dropout": 0.0}))
+    if config.model.quantize:
+        replace_linears(model, Nf4Linear)
+    return model
+
+
 def fine_tuning_job(tuning: Tuning) -> Job:
     config, base, template, dataset = tuning
     settings, fingerprint = config.train, base.fingerprint
     say(dataset.summary)
     say(dataset.columns)
     feed = ExampleFeed(dataset, settings.batch_tokens, settings.eval_tokens, config.run.seed)
-    # The dropout of pretraining was set for that corpus; an adapter has its own.
-    model = base.load(shape=base.shape.model_copy(update={"dropout": 0.0}))
+    model = empty_base(config, base.shape)
+    weights = base.weights_for(model)
     base_name, is_lora = public_name(config.model.base), config.method == "lora"
     torch.manual_seed(config.run.seed)
-    peft_config: Any = lora.add_lora(model, config.lora, base_name) if is_lora else None
+    if is_lora:
+        peft_config, weights = lora.add_lazy_lora(model, weights, config.lora, base_name)
+    # In the base's name, since a key of its own would not be missed in a run from before it.
+    quantized = f" with model.quantize={config.model.quantize}" * bool(config.model.quantize)
 
     def describe(folder: Path, progress: Progress) -> None:
         if is_lora:
@@ -76,6 +90,7 @@ def fine_tuning_job(tuning: Tuning) -> Job:
 
     return Job(
         model=model,
+        weights=weights,
         tokenizer=base.tokenizer,
         feed=feed,
         steps=settings.max_steps or feed.steps_in(settings.epochs),
@@ -85,7 +100,7 @@ def fine_tuning_job(tuning: Tuning) -> Job:
         identity={
             "task": config.task,
             "method": config.method,
-            "model": {"base": fingerprint},
+            "model": {"base": fingerprint + quantized},
             "data": {"fingerprint": dataset.fingerprint},
             "lora": config.lora.model_dump() if is_lora else None,
         },

@@ -3,28 +3,31 @@
 import hashlib
 import json
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
 from gpt.errors import GraftError
 from gpt.model.huggingface import import_shape, import_weights
+from gpt.model.loading.compressed import CompressedLinear, replace_linears, weight_shapes
+from gpt.model.loading.lazy import LazyWeights, materialise
 from gpt.model.shape import Shape
 from gpt.model.transformer import GPT, empty_model
-from gpt.storage.files import DamagedFileError, read_versioned, write_versioned
-from gpt.storage.hub import MODEL_FILES, hub_id, local_folder
+from gpt.storage.files import read_versioned, write_versioned
+from gpt.storage.hub import MODEL_FILES, hub_id, local_folder, snapshot_of
 from gpt.storage.run_folder import result_of
+from gpt.storage.tensors import LazyTensor, lazy_tensors, open_tensors
 from gpt.tokenizer import Tokenizer, load_tokenizer
 
 FORMAT_VERSION = 1
 DESCRIPTION_FILE = "graft-model.json"
 WEIGHTS_FILE = "model.safetensors"
 ORIGIN_FILE = "graft-origin.json"
+HOST = torch.device("cpu")
 
 
 def describe_model(folder: Path, shape: Shape, tokenizer: Tokenizer) -> None:
@@ -42,10 +45,8 @@ def save_model(model: GPT, tokenizer: Tokenizer, folder: Path) -> None:
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    try:
-        return load_file(path)
-    except SafetensorError as error:
-        raise DamagedFileError(f"{path} is damaged: {error}") from None
+    with open_tensors(path) as file:
+        return file.get_tensors()
 
 
 @dataclass(frozen=True)
@@ -60,23 +61,28 @@ class StoredModel:
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.folder)
 
-    def weights(self) -> dict[str, Tensor]:
+    @cached_property
+    def lazy_weights(self) -> LazyWeights:
+        """Under our names, and in the dtype that they are stored in."""
         files = sorted(self.folder.glob("model*.safetensors"))
         if not files:
             raise GraftError(f"{self.folder} has no safetensors weights; pickles are never loaded")
-        weights = {name: value for file in files for name, value in read_tensors(file).items()}
+        weights = {name: lazy for file in files for name, lazy in lazy_tensors(file).items()}
         if self.foreign_config:
-            weights = import_weights(self.foreign_config, weights)
+            weights = _imported(self.foreign_config, weights)
         if self.shape.tied_head:
             weights.pop("lm_head.weight", None)
         return weights
+
+    def weights(self) -> dict[str, Tensor]:
+        return {name: lazy.read() for name, lazy in self.lazy_weights.items()}
 
     @cached_property
     def fingerprint(self) -> str:
         """Names these weights, from a sample of each tensor, at any precision from bf16 up."""
         summary = hashlib.sha256()
-        for name, value in sorted(self.weights().items()):
-            sample = value.flatten()[:: value.numel() // 1024 | 1].bfloat16().float()
+        for name, (shape, read) in sorted(self.lazy_weights.items()):
+            sample = read().flatten()[:: shape.numel() // 1024 | 1].bfloat16().float()
             summary.update(name.encode() + sample.numpy().tobytes())
         return summary.hexdigest()[:16]
 
@@ -96,23 +102,44 @@ class StoredModel:
         origin = {"fingerprint": self.fingerprint, "identities": sorted(source.identities)}
         write_versioned(self.folder / ORIGIN_FILE, FORMAT_VERSION, origin)
 
-    def load(self, dtype: torch.dtype = torch.float32, shape: Shape | None = None) -> GPT:
-        """The model in evaluation mode; `shape` may differ in what no weight depends on."""
-        model = empty_model(shape or self.shape)
-        # A copy, since the tensors are views of a file that a running job may replace.
-        weights = {name: value.to(dtype, copy=True) for name, value in self.weights().items()}
-        expected = {name: value.shape for name, value in model.named_parameters()}
-        found = {name: value.shape for name, value in weights.items()}
-        if wrong := sorted(expected.items() ^ found.items()):
+    def weights_for(self, model: GPT) -> LazyWeights:
+        """`lazy_weights`, provided that they are the ones that `model` has room for."""
+        found = {name: lazy.shape for name, lazy in self.lazy_weights.items()}
+        if wrong := sorted(weight_shapes(model).items() ^ found.items()):
             raise GraftError(f"{self.folder}: the weights do not fit the shape, at {wrong[0][0]}")
-        model.load_state_dict(weights, strict=False, assign=True)
-        model.tie_head()
+        return self.lazy_weights
+
+    def load(
+        self,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device = HOST,
+        linear: type[CompressedLinear] | None = None,
+    ) -> GPT:
+        """The model in evaluation mode. `linear` is what holds the matrices of its blocks."""
+        model = empty_model(self.shape)
+        if linear:
+            replace_linears(model, linear)
+        materialise(model, self.weights_for(model), dtype, device)
         return model.eval()
 
 
-def open_model(name: str | Path) -> StoredModel:
-    """Find the model in a run folder, a model folder or a Hugging Face repository."""
-    folder = result_of(local_folder(str(name), MODEL_FILES))
+def _imported(config: dict[str, Any], weights: LazyWeights) -> LazyWeights:
+    def read(theirs: str, ours: str) -> Tensor:
+        return import_weights(config, {theirs: weights[theirs].read()})[ours]
+
+    return {
+        ours: LazyTensor(empty.shape, partial(read, theirs, ours))
+        for theirs, (shape, _) in weights.items()
+        for ours, empty in import_weights(
+            config, {theirs: torch.empty(shape, device="meta")}
+        ).items()
+    }
+
+
+def peek_at_model(name: str | Path) -> StoredModel:
+    """As `open_model`, for its shape and tokenizer: no weights are downloaded."""
+    small_files = [file for file in MODEL_FILES if "safetensors" not in file]
+    folder = result_of(local_folder(str(name), small_files))
     try:
         if (folder / DESCRIPTION_FILE).exists():
             description = read_versioned(folder / DESCRIPTION_FILE, FORMAT_VERSION)
@@ -125,3 +152,11 @@ def open_model(name: str | Path) -> StoredModel:
     if (folder / "adapter_config.json").exists():
         raise GraftError(f"{name} is an adapter: name its base model, and give it as the adapter")
     raise GraftError(f"{name} holds no model")
+
+
+def open_model(name: str | Path) -> StoredModel:
+    """Find the model in a run folder, a model folder or a Hugging Face repository."""
+    stored = peek_at_model(name)  # which refuses what cannot be loaded, before the long download
+    if snapshot := snapshot_of(stored.folder):
+        local_folder(str(name), MODEL_FILES, snapshot.commit)
+    return stored

@@ -101,7 +101,6 @@ class FlatBackward(ShardedBackward):
         super().__init__(engine, objective)
         self.model, flat = model, engine.module
         flat.share_memory_with_members()
-        model.to(engine.device, execution.dtype)
         self.parameters = [parameter for members in flat.members for parameter in members]
         self.gradient = flat.weights[0].new_empty(sum(map(len, flat.weights)))
         self.sum: Tensor | None = None

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from gpt.data.batches import Batch, Padding, Row, collate
 from gpt.device.fast_paths import compile_checked, fall_back, matches_plain, with_gradients
 from gpt.model.attention import PackedAttention, fused_attention
+from gpt.model.loading.compressed import compressed_layers
 from gpt.model.loss import chunk_rows, cross_entropy, fusable_cross_entropy
 from gpt.model.positions import rotation_at
 from gpt.model.shape import Shape
@@ -102,6 +103,9 @@ class CompiledBlocks:
         shape, block = self.model.shape, self.twin.to_empty(device=self.device)
         for weight in block.parameters():
             nn.init.normal_(weight, float(weight.ndim == 1), weight.size(-1) ** -0.5)
+        for layer in compressed_layers(block).values():
+            weight = torch.randn(layer.out_features, layer.in_features, device=self.device)
+            layer.compress(weight.mul_(layer.in_features**-0.5))
         block.train(not block.has_dropout)  # the compiler draws other random numbers
         x = torch.randn(*batch.tokens.shape, shape.width, dtype=self.dtype, device=self.device)
         positions = torch.arange(x.size(1), device=self.device)[None]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gpt.data.batches import Feed
+from gpt.model.loading.lazy import LazyWeights
 from gpt.model.store import WEIGHTS_FILE
 from gpt.model.transformer import GPT
 from gpt.tokenizer import Tokenizer
@@ -30,6 +31,8 @@ class Job:
     describe: Callable[[Path, Progress], None]
     """Writes what makes a folder of the weights a model or an adapter."""
     sample_prompts: list[list[int]]
+    weights: LazyWeights = field(default_factory=dict)
+    """What the model's empty parameters start from, once their dtype and device are known."""
     objective: Objective = field(default_factory=NextTokenObjective)
     run_files: dict[str, str] = field(default_factory=dict)
     """More files for the run folder, by name."""

@@ -9,9 +9,10 @@ from gpt.data.corpus import open_corpus
 from gpt.data.windows import WindowFeed
 from gpt.errors import GraftError
 from gpt.generate.request import continuation_prompt
+from gpt.model.loading.lazy import DeferredInit, LazyWeights
 from gpt.model.shape import DERIVED, Shape
 from gpt.model.store import StoredModel, describe_model, open_model
-from gpt.model.transformer import GPT
+from gpt.model.transformer import GPT, empty_model
 from gpt.notes import say
 from gpt.train.job import Job
 from gpt.train.logging.saved_config import requested_shape, saved_model_keys
@@ -73,6 +74,18 @@ def count_steps(config: PretrainConfig, context: int, corpus_tokens: int) -> int
     )
 
 
+def _initial_model(shape: Shape, base: StoredModel | None, stage: int) -> tuple[GPT, LazyWeights]:
+    if base:
+        model = empty_model(shape)
+        return model, base.weights_for(model)
+    if stage < 3:  # every rank will hold it whole, and so need not draw it more than once
+        return GPT(shape).initialise(), {}
+    deferred = DeferredInit()
+    with deferred.recording():
+        model = GPT(shape).initialise()
+    return model, deferred.weights_of(model)
+
+
 def pretraining_job(config: PretrainConfig) -> Job:
     base = open_model(config.model.base) if config.model.base else None
     corpus = open_corpus(config.data, base.tokenizer if base else None)
@@ -83,8 +96,10 @@ def pretraining_job(config: PretrainConfig) -> Job:
     steps = count_steps(config, context, corpus.train_tokens)
     feed = WindowFeed(corpus, context, settings.batch_tokens, settings.eval_tokens, config.run.seed)
     torch.manual_seed(config.run.seed)
+    model, weights = _initial_model(shape, base, config.zero.stage)
     return Job(
-        model=base.load(shape=shape) if base else GPT(shape).initialise(),
+        model=model,
+        weights=weights,
         tokenizer=tokenizer,
         feed=feed,
         steps=steps,

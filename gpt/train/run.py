@@ -4,15 +4,13 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
-from safetensors import safe_open
-
 from gpt.config import RunConfig
 from gpt.errors import GraftError
-from gpt.model.store import read_tensors
 from gpt.notes import say
 from gpt.storage.files import locked
 from gpt.storage.outputs import write_output
 from gpt.storage.run_folder import IDENTITY_FILE, RESULT, checkpoint_folder
+from gpt.storage.tensors import lazy_tensors
 from gpt.train.compiling import varlen_is_right
 from gpt.train.job import Job
 from gpt.train.loader import Loader
@@ -87,14 +85,13 @@ def _start_engine(
     config, model = workload.config, job.model
     saved = checkpoint_folder(config.run.dir, progress.step)
     if progress.step:
-        weights = read_tensors(saved / job.weights_file)
-        for name, parameter in model.named_parameters():
-            if parameter.requires_grad:
-                parameter.detach().copy_(weights[job.stored_name(name)])
+        stored = lazy_tensors(saved / job.weights_file)
+        trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+        job = replace(job, weights=job.weights | {n: stored[job.stored_name(n)] for n in trained})
     model.model.recompute_activations = config.train.activation_checkpointing
     groups = workload.groups(execution.dtype, world.size)
     engine = TrainingEngine(job, groups, config, execution, world)
     if progress.step:
-        with safe_open(saved / OPTIMIZER_FILE, "pt") as state:
-            engine.import_state(state.get_tensor, progress.counters)
+        state = lazy_tensors(saved / OPTIMIZER_FILE)
+        engine.import_state(lambda name: state[name].read(), progress.counters)
     return engine

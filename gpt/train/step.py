@@ -1,6 +1,6 @@
 """One training step on the DeepSpeed engine, and the engine's state as whole tensors."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -8,7 +8,9 @@ from torch import Tensor
 
 from gpt.config import RunConfig
 from gpt.data.batches import Batch
+from gpt.model.loading.lazy import held_weights, materialise
 from gpt.model.transformer import Block
+from gpt.storage.tensors import TensorStream
 from gpt.train.backward import FlatBackward, FlatWeights, LocalBackward, ShardedBackward
 from gpt.train.compiling import CompiledBlocks, compile_arithmetic, compile_loss
 from gpt.train.job import Job
@@ -17,7 +19,15 @@ from gpt.train.optim.optimizer import Lookup, ShardedOptimizer
 from gpt.train.optim.rules import Muon
 from gpt.train.ranks.world import World
 from gpt.train.sizing.execution import Execution
-from gpt.train.zero import deepspeed_json, import_deepspeed, norm_of, start_deepspeed, use_one_norm
+from gpt.train.zero import (
+    choose_accelerator,
+    deepspeed_json,
+    import_deepspeed,
+    norm_of,
+    parameter_sharder,
+    start_deepspeed,
+    use_one_norm,
+)
 
 LOSS_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
@@ -28,36 +38,39 @@ class TrainingEngine:
     ) -> None:
         self.model = model = job.model
         self.objective, self.execution, self.world = job.objective, execution, world
-        parameters, stage = dict(model.named_parameters()), execution.stage
-        exact = {name: parameters[name].detach() for group in groups for name in group.names}
-        members = [[parameters[name] for name in group.names] for group in groups]
+        stage, settings = execution.stage, deepspeed_json(config, execution, groups, world)
+        self.blocks = CompiledBlocks(model, execution, world.device) if execution.compiled else None
+        choose_accelerator(settings, world)
+        weights = held_weights(model) | job.weights
+        shard = parameter_sharder(settings, world) if stage == 3 else None
+        materialise(model, weights, execution.dtype, world.device, shard)
+        members = [[model.get_parameter(name) for name in group.names] for group in groups]
         flat = FlatWeights(members) if execution.flat else None
         self.optimizer = ShardedOptimizer(
             groups, [[weight] for weight in flat.weights] if flat else members, config.optimizer
         )
-        self.blocks = self._compile(config, groups) if execution.compiled else None
+        if execution.compiled:
+            self._compile(config, groups)
         if stage == 3:  # one gather a block, not a layer
             import_deepspeed(world.device).utils.set_z3_leaf_modules(model, [Block])
         if stage == 3 or execution.compiled:
             # Behind a frozen embedding the first block's input has no gradient. It would be
             # compiled apart, and ZeRO-3 would release it before its backward pass.
             model.model.embed_tokens.register_forward_hook(lambda _, __, x: x.requires_grad_())
-        settings = deepspeed_json(config, execution, groups, world)
         self.engine = start_deepspeed(flat or model, self.optimizer, settings, world)
-        self._attach_optimizer(exact.pop)
+        self._attach_optimizer(lambda name: weights[name].read().float())
         self.backward = ShardedBackward(self.engine, job.objective)
         if flat:
             self.backward = FlatBackward(self.engine, job.objective, model, execution)
         elif execution.zero_passes < execution.passes:
             self.backward = LocalBackward(self.engine, job.objective)
 
-    def _compile(self, config: RunConfig, groups: list[Group]) -> CompiledBlocks:
+    def _compile(self, config: RunConfig, groups: list[Group]) -> None:
         device, rules = self.world.device, [group.rule for group in groups]
         compile_loss(self.model, self.execution, device)
         muon = next((rule for rule in rules if isinstance(rule, Muon)), None)
         if muon and not config.zero.offload_optimizer:  # AdamW is one fused kernel as it is
             self.optimizer.arithmetic = compile_arithmetic(muon.momentum, muon.dtype, device)
-        return CompiledBlocks(self.model, self.execution, device)
 
     @torch.no_grad()
     def _attach_optimizer(self, exact_weights: Lookup) -> None:
@@ -108,22 +121,20 @@ class TrainingEngine:
         norm = self.optimizer.grad_norm
         return None if norm is None else float(norm)
 
-    @torch.no_grad()
-    def export_tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """Whole fp32 weights and optimizer state, on the leader's host. All ranks must call it."""
-        weights: dict[str, Tensor] = {}
-        state: dict[str, Tensor] = {}
+    def export_weights(self, stored_name: Callable[[str], str]) -> TensorStream:
+        """The whole fp32 weights, gathered a group at a time. All ranks must go through them."""
+        shards = self.optimizer.shards
+        names = [stored_name(name) for shard in shards for name in shard.group.names]
+        shapes = (shape for shard in shards for shape in shard.group.shapes)
+        values = (value for shard in shards for value in shard.export_weights())
+        return TensorStream(dict(zip(names, shapes, strict=True)), zip(names, values, strict=True))
 
-        def keep(into: dict[str, Tensor], names: list[str], values: list[Tensor], key: str) -> None:
-            if self.world.leads:
-                for name, value in zip(names, values, strict=True):
-                    into[name + key] = value.cpu()
-
-        for shard in self.optimizer.shards:
-            keep(weights, shard.group.names, shard.export_weights(), "")
-            for key, values in shard.export_state():
-                keep(state, shard.group.names, values, f":{key}")
-        return weights, state
+    def export_state(self) -> TensorStream:
+        """Likewise, the optimizer's state."""
+        shards = self.optimizer.shards
+        shapes = {name: shape for shard in shards for name, shape in shard.state_shapes().items()}
+        values = (value for shard in shards for value in shard.export_state())
+        return TensorStream(shapes, zip(shapes, values, strict=True))
 
     def export_counters(self) -> dict[str, Any]:
         """The state that is not tensors. fp16 skips steps, so the optimizer counts its own."""

@@ -1,15 +1,17 @@
 """The one training loop."""
 
 import math
+from collections import deque
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from gpt.config import RunConfig
 from gpt.data.order import draw
-from gpt.errors import Interrupted
+from gpt.errors import GraftError, Interrupted
 from gpt.generate.engine import Engine
 from gpt.generate.request import Request
 from gpt.generate.sampling import Sampling
@@ -22,6 +24,7 @@ from gpt.train.optim.schedule import rate_factor
 from gpt.train.ranks.signals import StopSignals
 from gpt.train.ranks.world import World
 from gpt.train.resuming.checkpoints import OPTIMIZER_FILE, Checkpoints, Progress
+from gpt.train.sizing.execution import SAMPLE_CONTEXT
 from gpt.train.step import TrainingEngine
 
 
@@ -108,7 +111,7 @@ class Trainer:
         job, length = self.job, self.config.train.sample_tokens
         if not length:
             return []
-        sampler = Engine(job.model, job.tokenizer, context=job.sequence_length)
+        sampler = Engine(job.model, job.tokenizer, context=min(job.sequence_length, SAMPLE_CONTEXT))
         sampling = Sampling(max_new_tokens=length, seed=self.config.run.seed)
         # Every rank makes the same number of passes, since at stage 3 each one gathers weights.
         answers = sampler.complete(
@@ -124,11 +127,21 @@ class Trainer:
 
     def _save(self) -> None:
         self._summed(self.worst_loss)
-        weights, state = self.engine.export_tensors()
-        self.progress.counters = self.engine.export_counters()
-        stored = {self.job.stored_name(name): value for name, value in weights.items()}
-        files = {self.job.weights_file: stored, OPTIMIZER_FILE: state}
-        self.world.on_leader(lambda: self.checkpoints.save(self.progress, files, self.job.describe))
+        job, engine = self.job, self.engine
+        self.progress.counters = engine.export_counters()
+        files = {
+            job.weights_file: engine.export_weights(job.stored_name),
+            OPTIMIZER_FILE: engine.export_state(),
+        }
+        rest = chain.from_iterable(stream.tensors for stream in files.values())
+        with self.world.together():
+            try:
+                if self.world.leads:
+                    self.checkpoints.save(self.progress, files, job.describe)
+            except GraftError:
+                deque(rest, maxlen=0)  # or the other ranks would wait for the next gather
+                raise
+            deque(rest, maxlen=0)  # which is their part in the leader's gathering
         self.monitor.restart_clock(self.progress)
 
     def _stop(self) -> None:

@@ -101,13 +101,25 @@ def _cuda_accelerator(is_offloaded: bool) -> Any:
     return CUDA_Accelerator() if is_offloaded else QueueingAccelerator()
 
 
-def start_deepspeed(
-    module: nn.Module, optimizer: torch.optim.Optimizer, settings: dict[str, Any], world: World
-) -> Any:
+def choose_accelerator(settings: dict[str, Any], world: World) -> None:
     deepspeed = import_deepspeed(world.device)
     if world.device.type == "cuda":
         is_offloaded = "offload_optimizer" in settings["zero_optimization"]
         deepspeed.accelerator.set_accelerator(_cuda_accelerator(is_offloaded))
+
+
+def parameter_sharder(settings: dict[str, Any], world: World) -> Callable[[nn.Parameter], None]:
+    """The function that leaves each rank only its slice of a parameter, at stage 3."""
+    deepspeed = import_deepspeed(world.device)
+    deepspeed.init_distributed()
+    partitioner = deepspeed.zero.Init(nn.Module(), config_dict_or_path=settings)
+    return lambda parameter: partitioner._convert_to_zero_parameters([parameter])
+
+
+def start_deepspeed(
+    module: nn.Module, optimizer: torch.optim.Optimizer, settings: dict[str, Any], world: World
+) -> Any:
+    deepspeed = import_deepspeed(world.device)
     with redirect_stdout(None):  # it prints memory reports at any level of logging
         return deepspeed.initialize(model=module, optimizer=optimizer, config=settings)[0]
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.simulated_card.shapes import tensors_in, without_arithmetic
+from tests.simulated_card.shapes import tensors_in, without_arithmetic, without_bulk
 
 aten = torch.ops.aten
 CARD, HOST, UNPLACED = "card", "host", "unplaced"
@@ -130,6 +130,8 @@ def _collective(func, args, kwargs, inputs):
             raise RuntimeError(f"No backend type associated with device type cpu, in {func}")
         card.counts["launches"] += 1
         card.counts["collectives beside the main stream"] += thread.stream != 0
+    if func is torch.ops.c10d._allgather_base_.default and not card.computes:
+        args = without_bulk(*args[:2]) + args[2:]
     return func(*args, **kwargs)
 
 

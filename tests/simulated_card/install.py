@@ -1,11 +1,12 @@
 """Makes torch's Python side show the card. This lasts until the process ends."""
 
 import os
+import sys
 import threading
 from contextlib import nullcontext
 from functools import wraps
 from importlib import import_module
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -130,6 +131,8 @@ def _install_kernels():
     torch.mm = _on_the_card(product, torch.mm)
     torch.compile = lambda function=None, **_: function or (lambda later: later)
     hardware.find_spec = lambda name: name == "triton"
+    # bitsandbytes' operators run on its kernels for the CPU.
+    sys.modules["bitsandbytes.backends.cuda.ops"] = ModuleType("ops")
 
 
 class Stream:

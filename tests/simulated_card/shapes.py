@@ -6,6 +6,8 @@ from torch.utils._pytree import tree_map_only
 aten = torch.ops.aten
 FEW = 64
 """Up to this many numbers steer the program, as a loss or a norm does, and so need values."""
+FEW_BYTES = 2**16
+"""More 8-bit integers than this are quantized weights."""
 _results = {}
 
 
@@ -32,13 +34,22 @@ def _on_meta(tensor):
 def _blank(meta):
     """Pages that are never touched take no memory."""
     blank = torch.empty_strided(meta.shape, meta.stride(), dtype=meta.dtype)
-    if not meta.is_floating_point():
+    if not (meta.is_floating_point() or _is_bulk(meta)):
         return blank.zero_()
     return blank.fill_(1) if blank.numel() <= FEW else blank
 
 
 def _is_bulk(tensor):
+    if tensor.dtype in (torch.uint8, torch.int8):
+        return tensor.untyped_storage().nbytes() > FEW_BYTES
     return tensor.is_floating_point() and tensor.untyped_storage().nbytes() > FEW * tensor.itemsize
+
+
+def without_bulk(gathered, part):
+    """For absent ranks torch really copies the part into each place; one number of it will do."""
+    if not (_is_bulk(part) and part.numel() > FEW):
+        return gathered, part
+    return gathered.view(-1)[: gathered.numel() // part.numel()], part.view(-1)[:1]
 
 
 def without_arithmetic(func, args, kwargs, is_total=False):

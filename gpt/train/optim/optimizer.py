@@ -44,8 +44,12 @@ class Shard:
     def step(self, rate: float, clipping: Clipping) -> None:
         raise NotImplementedError
 
-    def export_state(self) -> Iterator[tuple[str, list[Tensor]]]:
-        """Each kind of state, with a whole tensor for each parameter. Every rank must call this."""
+    def state_shapes(self) -> dict[str, torch.Size]:
+        """For each kind of state and each parameter, the name and shape of a whole tensor."""
+        raise NotImplementedError
+
+    def export_state(self) -> Iterator[Tensor]:
+        """Those tensors, in that order. Every rank must go through them."""
         raise NotImplementedError
 
     def import_state(self, lookup: Lookup) -> None:
@@ -59,7 +63,7 @@ class Shard:
         return self.partition.cut(whole[0] if len(whole) == 1 else torch.cat(whole))
 
     def export_weights(self) -> list[Tensor]:
-        return self.partition.whole(self.masters)
+        return self.partition.whole([master.detach() for master in self.masters])
 
     def import_weights(self, lookup: Lookup) -> None:
         """Restore the bits that the masters lost by being made from 16-bit weights."""
@@ -102,9 +106,13 @@ class AdamShard(Shard):
             maximize=False,
         )
 
-    def export_state(self) -> Iterator[tuple[str, list[Tensor]]]:
-        for key, pieces in self.state.items():
-            yield key, self.partition.whole(pieces)
+    def state_shapes(self) -> dict[str, torch.Size]:
+        members = list(zip(self.group.names, self.group.shapes, strict=True))
+        return {f"{name}:{key}": shape for key in self.state for name, shape in members}
+
+    def export_state(self) -> Iterator[Tensor]:
+        for pieces in self.state.values():
+            yield from self.partition.whole(pieces)
 
     def import_state(self, lookup: Lookup) -> None:
         for key, pieces in self.state.items():
@@ -144,9 +152,13 @@ class MatrixShard(Shard):
             piece = piece.to(master.device)
             self.arithmetic.descend(flat(master), flat(piece), size, decay)
 
-    def export_state(self) -> Iterator[tuple[str, list[Tensor]]]:
-        for key, share in self.state.items():
-            yield key, list(self.partition.join_shares(share))
+    def state_shapes(self) -> dict[str, torch.Size]:
+        names = self.group.names
+        return {f"{n}:{key}": share.shape[1:] for key, share in self.state.items() for n in names}
+
+    def export_state(self) -> Iterator[Tensor]:
+        for share in self.state.values():
+            yield from self.partition.join_shares(share)
 
     def import_state(self, lookup: Lookup) -> None:
         for key, share in self.state.items():

@@ -66,11 +66,7 @@ class Partition:
 
     def whole(self, pieces: list[Tensor]) -> list[Tensor]:
         """Each parameter's values in its own shape. Every rank must call this."""
-        return (
-            [piece.detach() for piece in pieces]
-            if self.stage == 0
-            else self._unflatten(self.join(pieces))
-        )
+        return pieces if self.stage == 0 else self._unflatten(self.join(pieces))
 
     def _unflatten(self, joined: Tensor) -> list[Tensor]:
         parts = joined.split(self._sizes)

@@ -3,13 +3,11 @@
 import re
 import shutil
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
 from gpt.errors import GraftError
@@ -23,6 +21,7 @@ from gpt.storage.files import (
 )
 from gpt.storage.outputs import unused_path
 from gpt.storage.run_folder import CHECKPOINTS, RESULT, checkpoint_folder, checkpoint_steps
+from gpt.storage.tensors import TensorStream, write_stream
 
 FORMAT_VERSION = 1
 PROGRESS_FILE = "progress.json"
@@ -84,27 +83,29 @@ class Checkpoints:
     def save(
         self,
         progress: Progress,
-        files: dict[str, dict[str, Tensor]],
+        files: dict[str, TensorStream],
         describe: Callable[[Path, Progress], None],
     ) -> None:
-        for tensors in files.values():
-            for name, tensor in tensors.items():
+        def finite(stream: TensorStream) -> Iterator[tuple[str, Tensor]]:
+            for name, tensor in stream.tensors:
                 if not tensor.sum().isfinite():  # unlike a test of each number, takes no memory
                     raise self.diverged(f"{name} is not finite at step {progress.step}")
+                yield name, tensor
+
         try:
             (self.run / CHECKPOINTS).mkdir(exist_ok=True)
             with atomic(target := checkpoint_folder(self.run, progress.step)) as folder:
                 folder.mkdir()
                 describe(folder, progress)
-                for name, tensors in files.items():
-                    save_file(tensors, folder / name, metadata={"format": "pt"})
+                for name, stream in files.items():
+                    write_stream(folder / name, TensorStream(stream.shapes, finite(stream)))
                 checksums = {path.name: _crc32(path) for path in sorted(folder.iterdir())}
                 content = asdict(progress) | {"crc32": checksums}
                 write_versioned(folder / PROGRESS_FILE, FORMAT_VERSION, content)
                 if target.exists():  # saved before its evaluation; keep what was put there since
                     ours = shutil.ignore_patterns(PROGRESS_FILE, *checksums)
                     shutil.copytree(target, folder, symlinks=True, ignore=ours, dirs_exist_ok=True)
-        except (OSError, SafetensorError) as error:
+        except OSError as error:
             raise GraftError(
                 f"could not save step {progress.step} in {self.run}: {error}. {self.fallback()}"
             ) from None

@@ -9,6 +9,8 @@ from gpt.train.optim.groups import Group
 
 BUCKET_ELEMENTS = 2**25
 """Gradients sent at once. DeepSpeed's default takes 1 to 2 GB whatever the model."""
+SAMPLE_CONTEXT = 2048
+"""Samples see at most this much, or a large model's KV cache would outgrow its training."""
 
 
 @dataclass(frozen=True)

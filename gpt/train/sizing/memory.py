@@ -12,12 +12,13 @@ from gpt.config import RunConfig
 from gpt.data.batches import Padding
 from gpt.generate.kv_cache import cache_bytes
 from gpt.model.attention import fused_attention, strip_count
+from gpt.model.loading.compressed import compressed_layers, weight_shapes
 from gpt.model.loss import chunk_rows
 from gpt.model.positions import rotation_at
 from gpt.model.shape import Shape
 from gpt.model.transformer import GPT, count_parameters
 from gpt.train.optim.groups import Group
-from gpt.train.sizing.execution import Execution, bucket_elements, overlaps
+from gpt.train.sizing.execution import SAMPLE_CONTEXT, Execution, bucket_elements, overlaps
 
 FP32 = 4
 GPU_MARGIN = 0.04
@@ -72,6 +73,7 @@ class Footprint:
     execution: Execution
     saved: Saved
     sequence_length: int
+    from_scratch: bool
     packed: bool
     ranks: int
     device_type: str
@@ -88,16 +90,35 @@ class Footprint:
     def on_host(self) -> int:
         """Bytes that all ranks together need of the host's memory, beside their GPUs'."""
         zero, state = self.config.zero, self._state * self.ranks
-        checkpoint = FP32 * self._trainable + state
-        start_up = self.ranks * FP32 * self._parameters  # each rank builds the model in fp32
+        # Loading and saving go a group at a time, and a rank may have two copies of one.
+        in_transit = 2 * max(self._largest_weight, *(group.elements for group in self.groups))
+        in_transit += (self.from_scratch and self._stage < 3) * self._parameters  # drawn whole
         # Master weights, their gradients, the sum of the passes, and a copy to send back.
         offloaded = zero.offload_optimizer * (state + (3 * FP32 + self._bytes) * self._trainable)
         offloaded += zero.offload_parameters * self._bytes * self._parameters
-        return round(offloaded + max(checkpoint, start_up))
+        return round(offloaded + self.ranks * FP32 * in_transit)
 
     @cached_property
     def _parameters(self) -> int:
+        """Other than the quantized ones."""
         return count_parameters(self.model)
+
+    @cached_property
+    def _largest_weight(self) -> int:
+        return max(map(torch.Size.numel, weight_shapes(self.model).values()))
+
+    @cached_property
+    def _weights(self) -> float:
+        if self._stage < 3:
+            return self._parameters * self._bytes + sum(b.nbytes for b in self.model.buffers())
+        on_host = self.config.zero.offload_parameters and self._on_gpu
+        return 0 if on_host else self._parameters * self._bytes / self.ranks
+
+    @cached_property
+    def _dequantized(self) -> int:
+        """A product with many rows works on a plain copy of a quantized matrix."""
+        layers = compressed_layers(self.model.model.layers[0]).values()
+        return self._bytes * max((m.in_features * m.out_features for m in layers), default=0)
 
     @cached_property
     def _trainable(self) -> int:
@@ -150,18 +171,15 @@ class Footprint:
         return padding.tokens(tokens) if self.execution.varlen else tokens
 
     def _start_up(self) -> Parts:
-        """DeepSpeed puts the whole model on each device before it shares anything out."""
-        group = max(group.elements for group in self.groups)
-        return {"weights at start-up": (self._parameters + group / self._sharing) * self._bytes}
+        """Stage 3 gets each weight whole before it shares it out, and each stage joins groups."""
+        group = max(group.elements for group in self.groups) / self._sharing
+        arriving = max(group, (self._stage == 3) * self._largest_weight)
+        return {"weights at start-up": self._weights + arriving * self._bytes}
 
     def _lasting(self) -> Parts:
-        weights: float = self._parameters * self._bytes
-        if self._stage == 3:
-            on_host = self.config.zero.offload_parameters and self._on_gpu
-            weights = 0 if on_host else weights / self.ranks
         on_device = not self._offloaded
         parts = {
-            "weights": weights,
+            "weights": self._weights,
             "master weights": on_device * bool(self._stage) * FP32 * self._trainable / self.ranks,
             "optimizer state": on_device * self._state,
         }
@@ -239,7 +257,8 @@ class Footprint:
         """Going back through a block takes a few gradients of its widest layer."""
         widest = self._tokens * self.model.shape.ffn_width * self._bytes
         recomputed = self.config.train.activation_checkpointing * self._block
-        return 2 * widest + self._stream + recomputed + self._sending() + self._gathered()
+        weights = self._gathered() + self._dequantized
+        return 2 * widest + self._stream + recomputed + self._sending() + weights
 
     def _pass(self) -> list[Parts]:
         return [self._loss(), self._start_of_backward(), self._end_of_backward()]
@@ -307,8 +326,13 @@ class Footprint:
         settings, shape = self.config.train, self.model.shape
         if not (settings.sample_tokens and self._on_gpu):
             return {}
-        length = min(self.sequence_length, settings.sample_tokens + 256)
-        count = len(settings.sample_prompts)
+        context = min(self.sequence_length, SAMPLE_CONTEXT)
+        count, length = len(settings.sample_prompts), min(context, settings.sample_tokens + 256)
         if self.packed:
-            count, length = 2, self.sequence_length
-        return {"samples": 1.5 * cache_bytes(shape, self.execution.dtype, count, length)}
+            count, length = 2, context
+        # Stage 3 fetches the head ahead, and keeps it through a prefill that has no use for it.
+        idle = (self._stage == 3 and self.ranks > 1) * self._largest_weight * self._bytes
+        return {
+            "samples": 1.5 * cache_bytes(shape, self.execution.dtype, count, length),
+            "working space": self._gathered() + idle + self._dequantized,
+        }

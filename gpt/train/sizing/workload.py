@@ -13,7 +13,8 @@ from gpt.data.batches import most_uneven_rows, passes_needed
 from gpt.data.sampled_softmax import shortlist_size
 from gpt.device.hardware import GIB, free_memory, missing_for_compiling, pick_dtype, total_memory
 from gpt.errors import GraftError
-from gpt.model.transformer import GPT, count_parameters
+from gpt.model.loading.compressed import compressed_layers, weight_shapes
+from gpt.model.transformer import GPT
 from gpt.model.varlen import suits_varlen
 from gpt.notes import say
 from gpt.train.optim.groups import Group, group_parameters
@@ -44,7 +45,7 @@ class Workload:
 
     def __post_init__(self) -> None:
         model, shape, settings = self.model, self.model.shape, self.config.train
-        self.parameters = count_parameters(model)
+        self.parameters = sum(map(torch.Size.numel, weight_shapes(model).values()))
         self.trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
         self._saved = cache(partial(saved_by_a_block, model))
         self.shortlist_size = shortlist_size(shape, settings) if self.from_scratch else None
@@ -54,6 +55,9 @@ class Workload:
         products = sum(
             (4 + 2 * p.requires_grad) * p.numel() for p in [*matrices, model.lm_head.weight]
         )
+        quantized = compressed_layers(model).values()
+        self.is_quantized = bool(quantized)
+        products += sum(4 * layer.in_features * layer.out_features for layer in quantized)
         attention = 12 * shape.layers * shape.heads * shape.head_size * self.sequence_length
         self.flops_per_token = products + attention
 
@@ -88,6 +92,7 @@ class Workload:
             execution,
             self._saved(execution.dtype, device_type),
             self.sequence_length,
+            self.from_scratch,
             self.packed,
             ranks,
             device_type,
@@ -181,7 +186,7 @@ def memory_savings(
         yield {"train.activation_checkpointing": True}
     if device_type == "cuda" and not zero.offload_optimizer and not execution.flat:
         yield {"zero.stage": max(2, zero.stage), "zero.offload_optimizer": True}
-    if device_type == "cuda" and not zero.offload_parameters:
+    if device_type == "cuda" and not (zero.offload_parameters or workload.is_quantized):
         yield {"zero.stage": 3, "zero.offload_optimizer": True, "zero.offload_parameters": True}
 
 

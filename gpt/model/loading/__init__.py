@@ -1,0 +1,1 @@
+"""Giving a model its weights: a tensor at a time, in its dtype or compressed."""
