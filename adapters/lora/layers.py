@@ -1,5 +1,6 @@
 """Training LoRA adapters with peft, and naming their weights as peft's files do."""
 
+from contextlib import suppress
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -42,7 +43,8 @@ def _forward(layer: Any, x: Tensor) -> Tensor:
 
 
 def _import_peft() -> Any:
-    import_bitsandbytes()  # before peft does
+    with suppress(ImportError):  # plain LoRA can do without it
+        import_bitsandbytes()  # before peft does
     import peft
 
     return peft

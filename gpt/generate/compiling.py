@@ -47,7 +47,8 @@ def _holders(block: nn.Module) -> Holders:
     owners: dict[int, dict[str, Any]] = {}
     for module in block.modules():
         records = (vars(value) for value in vars(module).values() if is_dataclass(value))
-        owners |= {id(owner): owner for owner in (module._parameters, vars(module), *records)}
+        places: list[Any] = [module._parameters, module._buffers, vars(module), *records]
+        owners |= {id(owner): owner for owner in places}
     return [(o, name) for o in owners.values() for name in o if isinstance(o[name], Tensor)]
 
 

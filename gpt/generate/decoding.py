@@ -14,6 +14,7 @@ from gpt.generate.compiling import AheadOfTime, just_in_time, library_path
 from gpt.generate.kv_cache import KVCache, power_of_two
 from gpt.generate.weights import SMALL_WIDTH
 from gpt.model.attention import changing_shapes
+from gpt.model.loading.compressed import compressed_layers
 from gpt.model.transformer import GPT
 
 MIN_GRAPH_LENGTH = 128
@@ -104,7 +105,9 @@ class DecodePass:
 
     @property
     def is_worth_compiling(self) -> bool:
-        return self.model.shape.width > SMALL_WIDTH
+        """A CPU spends a compressed model's step inside the library's kernels."""
+        is_compressed = not self.graphed and compressed_layers(self.model)
+        return self.model.shape.width > SMALL_WIDTH and not is_compressed
 
     def use_library(self) -> None:
         """Take what a server has compiled before on this CPU, if anything: that costs no time."""

@@ -46,7 +46,7 @@ def save_model(model: GPT, tokenizer: Tokenizer, folder: Path) -> None:
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
     with open_tensors(path) as file:
-        return file.get_tensors()
+        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
 
 
 @dataclass(frozen=True)

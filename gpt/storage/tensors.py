@@ -49,7 +49,7 @@ def lazy_tensors(path: Path) -> dict[str, LazyTensor]:
             return file.get_tensor(name)
 
     with open_tensors(path) as file:
-        shapes = {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
+        shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
     return {name: LazyTensor(torch.Size(s), partial(read, name)) for name, s in shapes.items()}
 
 

@@ -104,8 +104,8 @@ class CompiledBlocks:
         for weight in block.parameters():
             nn.init.normal_(weight, float(weight.ndim == 1), weight.size(-1) ** -0.5)
         for layer in compressed_layers(block).values():
-            weight = torch.randn(layer.out_features, layer.in_features, device=self.device)
-            layer.compress(weight.mul_(layer.in_features**-0.5))
+            drawn = torch.randn(layer.out_features, layer.in_features, device=self.device)
+            layer.compress(drawn.mul_(layer.in_features**-0.5))
         block.train(not block.has_dropout)  # the compiler draws other random numbers
         x = torch.randn(*batch.tokens.shape, shape.width, dtype=self.dtype, device=self.device)
         positions = torch.arange(x.size(1), device=self.device)[None]

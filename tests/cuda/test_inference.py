@@ -106,8 +106,8 @@ def test_a_compiled_server_answers_as_the_cpu_does(graft, base, adapters):
 def evaluate_long_prompts(base, preset):
     shape = Shape(**PRESETS[preset])
 
-    def load(_, dtype):
-        return empty_model(shape).to(dtype).to_empty(device="cpu").eval()
+    def load(_, dtype, device, linear):
+        return empty_model(shape).to(dtype).to_empty(device=device).eval()
 
     card.computes, card.peak = False, card.used
     valueless = running.patch("gpt.device.fast_paths._largest_error", lambda *_: 0.0)
@@ -125,7 +125,7 @@ def test_the_500m_model_is_evaluated_on_long_prompts_within_11_gib(on_card, base
 
 
 def little_memory():
-    return running.patch("adapters.answering.assistant.free_memory", lambda _: 1)
+    return running.patch("gpt.generate.weights.free_memory", lambda _: 1)
 
 
 def test_a_model_too_large_for_fp32_weights_is_still_scored_in_fp32(on_card, graft, base, corpus):

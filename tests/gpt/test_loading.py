@@ -23,7 +23,7 @@ from tests.published_shapes import write_config
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
 def test_loading_adds_little_more_to_the_hosts_memory_than_the_model_takes():
-    command = [sys.executable, "-m", "benchmarks.loading", "--layers=16", "--width=768", "--json"]
+    command = [sys.executable, "-m", "benchmarks.loading", "--layers=20", "--width=1024", "--json"]
     shares = json.loads(execute(*command).stdout)
     assert shares["fingerprint"] < 0.2
     assert 0.9 < shares["bfloat16"] <= 1.3

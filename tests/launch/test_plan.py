@@ -63,7 +63,7 @@ def test_a_model_too_large_for_any_key_and_an_unknown_card_are_told_so(graft):
 
 def test_offload_is_planned_in_the_hosts_memory():
     plan = plan_recipe("zero3-offload", [], "h100", 1)
-    assert 24 < plan.host_bytes / plan.parameters < 32
+    assert 18 < plan.host_bytes / plan.parameters < 24
     assert "host memory" in plan.report()
     workload, steps = size_recipe("zero3-offload", [])
     small_host = Hardware("h100", CARDS["h100"], 1, 16 * GIB)

@@ -52,7 +52,7 @@ def _to(tensor, *args, copy=False, **kwargs):
         put(tensor, HOST)  # even if it was unplaced
     with setting("wanted", (CARD if to_card else HOST) if moves else None):
         where, layout = "cpu" if to_card else device, layout or torch.preserve_format
-        return real.to(tensor, where, dtype, non_blocking, copy or moves, memory_format=layout)
+        return real.to(tensor, where, dtype, non_blocking, copy=copy or moves, memory_format=layout)
 
 
 def _placing(factory, default):

@@ -14,6 +14,8 @@ NF4_BLOCK = 64
 """Weights that share one fp32 scale, as by default in transformers: 4.5 bits a weight."""
 QUANTIZED_AT_ONCE = 2**12 * NF4_BLOCK
 """On a CPU, quantizing makes several fp32 copies of its input."""
+DEQUANTIZED_AT_ONCE = 2**20
+"""A CPU multiplies by a plain copy, and its allocator holds on to a dozen of those."""
 
 
 @cache
@@ -75,21 +77,32 @@ class Nf4Linear(CompressedLinear):
         ):
             quantize(part, absmax=scales, out=packed, blocksize=NF4_BLOCK, quant_type="nf4")
 
-    def _state(self, dtype: torch.dtype) -> Any:
+    def _state(self, scales: Tensor, rows: int, dtype: torch.dtype) -> Any:
         from bitsandbytes.functional import QuantState
 
-        scales, shape = self.scales.view(torch.float32), (self.out_features, self.in_features)
-        return QuantState(scales, shape, blocksize=NF4_BLOCK, quant_type="nf4", dtype=dtype)
+        absmax, shape = scales.view(torch.float32), (rows, self.in_features)
+        return QuantState(absmax, shape, blocksize=NF4_BLOCK, quant_type="nf4", dtype=dtype)
 
     def decompress(self) -> Tensor:
         from bitsandbytes.functional import dequantize_4bit
 
-        return dequantize_4bit(self.packed, self._state(torch.float32))
+        return dequantize_4bit(
+            self.packed, self._state(self.scales, self.out_features, torch.float32)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         from bitsandbytes import matmul_4bit
 
-        return matmul_4bit(x, self.packed, self._state(x.dtype), bias=self.bias)
+        rows, width = self.out_features, self.in_features
+        if x.is_cuda or torch.is_grad_enabled() or width % NF4_BLOCK:
+            return matmul_4bit(
+                x, self.packed, self._state(self.scales, rows, x.dtype), bias=self.bias
+            )
+        out, step = x.new_empty(*x.shape[:-1], rows), max(1, DEQUANTIZED_AT_ONCE // width)
+        packed, scales = (whole.view(rows, -1).split(step) for whole in (self.packed, self.scales))
+        for codes, own, part in zip(packed, scales, out.split(step, -1), strict=True):
+            matmul_4bit(x, codes, self._state(own.flatten(), len(own), x.dtype), out=part)
+        return out if self.bias is None else out.add_(self.bias)
 
 
 def replace_linears(model: GPT, kind: type[CompressedLinear]) -> None:
