@@ -28,6 +28,8 @@ CPU_MICRO_TOKENS, CPU_ACTIVATION_BYTES = 4096, GIB
 """A CPU gains nothing from more at once, unless a pass has many gradients to add up."""
 STATE_BYTES = 16
 """What a trained fp32 parameter takes with its gradient and Adam's state."""
+FULL_TUNING_PASSES = 3
+"""Fine-tuning every weight on a CPU is short of memory first, so it takes more, smaller passes."""
 COMPILE_FROM_FLOPS = {"cuda": 1e15, "cpu": 1e14}
 """Roughly where the time saved passes the time that compiling takes."""
 
@@ -132,6 +134,8 @@ class Workload:
             passes = most = passes_of(settings.micro_batch * length)
         elif device_type == "cpu":
             room = max(CPU_ACTIVATION_BYTES, STATE_BYTES * self.trainable)
+            if self.packed and self.trainable == self.parameters:
+                room //= FULL_TUNING_PASSES
             fitting = room / (self._saved(dtype, device_type).by_token * self.model.shape.layers)
             passes = passes_of(max(length, min(int(fitting), CPU_MICRO_TOKENS)))
         # A single pass may fit where two, with their sum of gradients, do not.
