@@ -330,8 +330,9 @@ class Footprint:
         count, length = len(settings.sample_prompts), min(context, settings.sample_tokens + 256)
         if self.packed:
             count, length = 2, context
-        # Stage 3 fetches the head ahead, and keeps it through a prefill that has no use for it.
-        idle = (self._stage == 3 and self.ranks > 1) * self._largest_weight * self._bytes
+        # In these passes stage 3 holds up to a table and a block more than the weights in use.
+        spare = self._largest_weight + count_parameters(self.model.model.layers[0])
+        idle = (self._stage == 3 and self.ranks > 1) * spare * self._bytes
         return {
             "samples": 1.5 * cache_bytes(shape, self.execution.dtype, count, length),
             "working space": self._gathered() + idle + self._dequantized,
