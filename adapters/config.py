@@ -11,6 +11,8 @@ from gpt.section import Section
 BATCH_TOKENS = (512, 1024, 2048)
 FEWEST_STEPS = 40
 """An adapter learns more from a small data set in more, smaller steps."""
+SWEPT_WIDTH = 768
+"""The default rates suit bases up to this wide. A wider layer sums more updates, so they fall."""
 
 
 class BaseConfig(Section):
@@ -64,7 +66,7 @@ class TuningConfig(TrainConfig):
 class SftConfig(RunConfig):
     train: TuningConfig = Field(default_factory=TuningConfig)
     task: str = "instruction"
-    """`instruction`, `summarization`, `qa`, an installed plugin, or a file: `./my_task.py`."""
+    """`instruction`, `summarization`, `qa`, `classification`, an installed plugin, or a file: `./my_task.py`."""
     method: Literal["lora", "full"] = "lora"
     """Train an adapter, or every weight."""
     model: BaseConfig
@@ -109,6 +111,7 @@ class SftConfig(RunConfig):
     def with_rate_for(self, base: Shape, saved: float | None = None) -> Self:
         """This config with `optimizer.lr` filled in, if it is not set."""
         rate = 1e-4 if self.optimizer.name == "adamw" else 5e-4
+        rate *= min(1, SWEPT_WIDTH / base.width)
         if self.method == "lora":
             rate *= 10
         if base.unit_embedding:  # a residual stream that starts large needs larger updates

@@ -14,5 +14,3 @@ train:
   batch_tokens: 16384
   activation_checkpointing: true
   eval_tokens: 131072
-optimizer:
-  lr: 2.0e-4

@@ -123,6 +123,7 @@ def load(
     index: str | Path | None = None,
     dtype: str = "auto",
     int8: bool = False,
+    quantize: str | None = None,
     task_files: TaskFiles = (),
 ) -> Model:
     """`model` is a run, a model folder or a hub id.
@@ -135,6 +136,6 @@ def load(
     from adapters.task_files import add_task_files
 
     add_task_files(task_files)
-    assistant = Assistant(model, dtype, int8)
-    identity = {"model": sorted(assistant.identities), "precision": [dtype, int8]}
+    assistant = Assistant(model, dtype, int8, quantize=quantize)
+    identity = {"model": sorted(assistant.identities), "precision": [dtype, assistant.quantize]}
     return Model(assistant.engine, open_catalog(assistant, adapters, index), identity)

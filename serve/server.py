@@ -39,6 +39,7 @@ class Settings:
     port: int = 7860
     dtype: str = "auto"
     int8: bool = False
+    quantize: str | None = None
     slots: int = 32
     context: int = 4096
     compile: bool | None = None
@@ -82,7 +83,9 @@ def serve(settings: Settings) -> None:
     """Serve until interrupted. Port 0 takes any free one."""
     key, say = os.environ.get(KEY_VARIABLE) or None, partial(print, flush=True)
     with _listen(settings, key) as listener, ExitStack() as cleanup:
-        assistant = Assistant(settings.model, settings.dtype, settings.int8)
+        assistant = Assistant(
+            settings.model, settings.dtype, settings.int8, quantize=settings.quantize
+        )
         engine = assistant.engine
         sys.setswitchinterval(SWITCH_SECONDS)
         _size_cache(engine, settings)

@@ -11,10 +11,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from threading import Thread
 
-import torch
-
 from adapters.answering.assistant import Assistant, start_engine
 from gpt.device.hardware import DTYPES, default_device, missing_for_compiling
+from gpt.generate.weights import quantized_linear
+from gpt.model.loading.compressed import replace_linears
+from gpt.model.loading.lazy import held_weights, materialise
 from gpt.model.shape import Shape
 from gpt.model.transformer import GPT
 from gpt.tokenizer import CharTokenizer
@@ -33,7 +34,7 @@ def compiling(assistant: Assistant, worker: Worker) -> Iterator[None]:
         return
     shape = model.shape.model_dump_json(include=set(Shape.model_fields))
     dtype = str(model.dtype).removeprefix("torch.")
-    helper = start_module(__name__, shape, dtype, str(assistant.int8))
+    helper = start_module(__name__, shape, dtype, assistant.quantize or "")
 
     def hand_over() -> None:
         errors = helper.communicate()[1]
@@ -49,14 +50,16 @@ def compiling(assistant: Assistant, worker: Worker) -> Iterator[None]:
         helper.kill()
 
 
-def _fill_cache(shape: str, dtype: str, int8: str) -> None:
+def _fill_cache(shape: str, dtype: str, quantize: str) -> None:
     os.nice(19)
     tokenizer = CharTokenizer.fit([])
     small = {"layers": 1, "vocab_size": tokenizer.vocab_size}
-    with torch.no_grad():
-        model = GPT(Shape.model_validate_json(shape).model_copy(update=small))
-    model = model.to(default_device(), DTYPES[dtype])
-    decode = start_engine(model, tokenizer, int8 == "True")[0].decode
+    model = GPT(Shape.model_validate_json(shape).model_copy(update=small))
+    weights, device = held_weights(model), default_device()
+    if linear := quantized_linear(quantize, device):
+        replace_linears(model, linear)
+    materialise(model, weights, DTYPES[dtype], device)
+    decode = start_engine(model, tokenizer, quantize == "int8")[0].decode
     decode.compile()
     sys.exit(not decode.is_compiled)  # it has said why
 

@@ -13,11 +13,11 @@ from adapters.lora.store import open_adapter
 from adapters.manifest import Manifest, read_manifest
 from adapters.tasks import Input, Task, load_task
 from gpt.chat.model_template import own_template
-from gpt.device.hardware import default_device, free_memory, pick_dtype
+from gpt.device.hardware import free_memory
 from gpt.errors import GraftError
 from gpt.generate.engine import CACHE_SHARE, Engine
 from gpt.generate.sampling import MAX_NEW_TOKENS, Sampling
-from gpt.generate.weights import compact_weights, narrow_weights
+from gpt.generate.weights import choose_quantization, compact_weights, load_for_inference
 from gpt.model.store import StoredModel, open_model
 from gpt.model.transformer import GPT
 from gpt.tokenizer import Tokenizer
@@ -92,19 +92,18 @@ def start_engine(
 
 class Assistant:
     def __init__(
-        self, model: str | Path, dtype: str = "auto", int8: bool = False, scoring: bool = False
+        self,
+        model: str | Path,
+        dtype: str = "auto",
+        int8: bool = False,
+        scoring: bool = False,
+        quantize: str | None = None,
     ) -> None:
-        """For `scoring`, `auto` computes in fp32: 16 bits move an accuracy by tenths of a point."""
-        device, is_exact = default_device(), scoring and dtype == "auto"
-        dtype = "float32" if is_exact else dtype
-        stored, self.int8 = open_model(model), int8
+        self.quantize = choose_quantization(quantize, int8)
+        stored, int8 = open_model(model), self.quantize == "int8"
         self.tokenizer = stored.tokenizer
-        self.model = stored.load(pick_dtype(dtype, device))
-        size = sum(weight.nbytes for weight in self.model.parameters())
-        if is_exact and device.type == "cuda" and size > free_memory(device) / 2:
-            narrow_weights(self.model)
-        self.model.to(device)
         self.identities = stored.identities  # read now: a run may replace the files
+        self.model = load_for_inference(stored, dtype, self.quantize, scoring)
         may_round = dtype == "auto"  # to fp16, three bits finer than what `auto` takes on a GPU
         self.engine, self.multi_lora = start_engine(self.model, self.tokenizer, int8, may_round)
         self.engine.decode.use_library()

@@ -42,6 +42,7 @@ class Evaluation:
     dtype: str = "auto"
     int8: bool = False
     window: int | None = None
+    quantize: str | None = None
     columns: Mapping[str, str | None] = field(default_factory=dict)
     shots: int = 0
     shots_from: str | None = None
@@ -108,7 +109,7 @@ class Evaluation:
 
     def score(self, model: str, adapters: Sequence[str | None]) -> Iterator[TaskResult]:
         """A result for each adapter; None stands for the model itself."""
-        assistant = Assistant(model, self.dtype, self.int8, scoring=True)
+        assistant = Assistant(model, self.dtype, self.int8, scoring=True, quantize=self.quantize)
         for served in [assistant.load_adapter(adapter) for adapter in adapters]:
             with naming_the_column_option():
                 result = self._result(assistant, served)

@@ -19,6 +19,7 @@ from launch.cli.options import (
     Int8,
     Model,
     Port,
+    Quantize,
     Stop,
     TaskFiles,
     Temperature,
@@ -63,6 +64,7 @@ def evaluate(
     tools: Annotated[str, Option(help="Calls of tools: auto, none or required.")] = "auto",
     dtype: Annotated[str, Option(help="auto computes in float32; 16 bits are faster.")] = "auto",
     int8: Int8 = False,
+    quantize: Quantize = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     out: Annotated[Path | None, Option(help="A JSON file for the scores and all answers.")] = None,
 ) -> None:
@@ -86,7 +88,7 @@ def evaluate(
 def _load(given: Mapping[str, Any]) -> graft.Model:
     """With the one adapter, if there is one, which then answers by default."""
     adapters = {"it": given["adapter"]} if given["adapter"] else {}
-    options = {name: given[name] for name in ("index", "dtype", "int8")}
+    options = {name: given[name] for name in ("index", "dtype", "int8", "quantize")}
     return graft.load(given["model"], adapters, task_files=given["task_files"] or (), **options)
 
 
@@ -112,6 +114,7 @@ def generate(
     index: Index = None,
     dtype: Dtype = "auto",
     int8: Int8 = False,
+    quantize: Quantize = None,
 ) -> None:
     """Answer a prompt, or each record of a file. Run it again to resume a file.
 
@@ -154,6 +157,7 @@ def chat(
     index: Index = None,
     dtype: Dtype = "auto",
     int8: Int8 = False,
+    quantize: Quantize = None,
 ) -> None:
     """Chat in the terminal. Ctrl-C stops an answer, /clear starts afresh and Ctrl-D ends."""
     given = dict(locals())
@@ -171,6 +175,7 @@ def serve(
     port: Port = 7860,
     dtype: Dtype = "auto",
     int8: Int8 = False,
+    quantize: Quantize = None,
     slots: Annotated[int, Option(min=1, help="Answers in one batch, if they fit.")] = 32,
     context: Annotated[int, Option(min=2, help="Tokens for each, up to the model's.")] = 4096,
     compile: Annotated[bool | None, Option(help="By default, unless the model is tiny.")] = None,

@@ -17,6 +17,7 @@ Dtype = Annotated[
     str, Option(help="float32, bfloat16, float16, or auto for the fastest, which may round.")
 ]
 Index = Annotated[Path | None, Option(help="A folder from graft index, for grounded answers.")]
+Quantize = Annotated[str | None, Option(help="nf4 for 4-bit weights, or int8.")]
 Int8 = Annotated[bool, Option("--int8", help="8-bit weights: smaller, and a little less exact.")]
 Port = Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")]
 TaskFiles = Annotated[

@@ -21,6 +21,7 @@ from gpt.errors import GraftError
 from gpt.generate import decoding, weights
 from gpt.generate.request import Request
 from gpt.generate.sampling import Sampling
+from gpt.model.loading.lazy import materialise
 from gpt.model.shape import Shape
 from gpt.model.store import open_model
 from gpt.recipes import load_config
@@ -115,6 +116,7 @@ def test_the_head_and_embedding_get_no_adapter(adapters):
 def test_packed_loss_and_gradients_are_those_of_examples_one_by_one(sft_keys, method):
     config = load_config(SftConfig, SFT_RECIPE, ["run.dir=unused", f"method={method}", *sft_keys])
     job = fine_tuning_job(open_tuning(config))
+    materialise(job.model, job.weights, torch.float32, torch.device("cpu"))
     rows = [row for step in range(8) for row in job.feed.rows(step)]
     trained = [p for p in job.model.parameters() if p.requires_grad]
     batch = collate(rows)

@@ -8,9 +8,12 @@ import torch
 import transformers
 
 import graft as api
+from adapters.config import SftConfig
 from adapters.manifest import read_manifest
 from gpt.chat.tags import TagTemplate
+from gpt.model.shape import Shape
 from gpt.model.store import open_model
+from gpt.recipes import load_config
 from tests.chat_models import chat_model, published_template
 from tests.helpers import SFT_RECIPE, run_sft, write_jsonl
 
@@ -94,6 +97,14 @@ def test_what_is_tuned_answers_the_same_once_exported(graft, tmp_path, examples,
     ours = api.load(model, adapter, dtype="float32").chat(FRANCE, repetition_penalty=1, **GREEDY)
     assert ours == their_answer(tmp_path / "out", FRANCE)
     assert open_model(tmp_path / "out").tokenizer.end_ids == open_model(base).tokenizer.end_ids
+
+
+def test_the_rate_falls_with_width_but_a_resumed_run_keeps_its_own(tmp_path, sft_keys):
+    config = load_config(SftConfig, "qlora-7b")
+    assert config.with_rate_for(Shape(width=3584)).optimizer.lr == pytest.approx(2e-4, rel=0.1)
+    run_sft(tmp_path, *sft_keys, "optimizer.lr=0.0123", "train.max_steps=2")
+    run_sft(tmp_path, *sft_keys, "optimizer.lr=null", "train.max_steps=4")
+    assert "lr: 0.0123" in (tmp_path / "config.yaml").read_text()
 
 
 def test_a_run_keeps_the_template_that_it_began_with(tmp_path, qwen, examples):

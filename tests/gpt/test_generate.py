@@ -16,7 +16,7 @@ from gpt.generate.kv_cache import cache_bytes
 from gpt.generate.request import Request
 from gpt.generate.sampling import Sampler, Sampling, choose
 from gpt.generate.text import before_stop
-from gpt.generate.weights import Int8Linear, PackedInt8Linear, PackedLinear
+from gpt.generate.weights import PackedInt8Linear, PackedLinear
 from tests.helpers import ASCII, UncapturedGraphs, greedy_without_cache, random_model
 
 
@@ -114,12 +114,11 @@ def test_penalties_act_on_the_answer_so_far():
         (PackedLinear, 1e-5),
         (partial(PackedLinear, may_round=True), 1e-3),
         (PackedInt8Linear, 0.03),
-        (Int8Linear, 0.01),
     ],
 )
 @torch.no_grad()
 def test_compact_weights_give_each_row_the_plain_product(kind, error, stored):
-    if kind is not Int8Linear and "fbgemm" not in torch.backends.quantized.supported_engines:
+    if "fbgemm" not in torch.backends.quantized.supported_engines:
         pytest.skip("these kernels are for x86")
     torch.manual_seed(0)
     linear, x = torch.nn.Linear(192, 40).to(stored).float(), torch.randn(3, 1, 192)
