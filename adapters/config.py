@@ -66,7 +66,7 @@ class TuningConfig(TrainConfig):
 class SftConfig(RunConfig):
     train: TuningConfig = Field(default_factory=TuningConfig)
     task: str = "instruction"
-    """`instruction`, `summarization`, `qa`, `classification`, an installed plugin, or a file: `./my_task.py`."""
+    """A built-in one such as `qa`, an installed plugin, or a file: `./my_task.py`."""
     method: Literal["lora", "full"] = "lora"
     """Train an adapter, or every weight."""
     model: BaseConfig

@@ -63,10 +63,15 @@ class Tokenizer(ABC):
 
     def encode_more(self, text: str) -> list[int]:
         """`text` that follows other text, and so without the space that SentencePiece adds."""
-        if len(lead := self._newline) < 2:
-            return self.encode(text)
-        ids = self.encode(f"\n{text}")
-        return ids[len(lead) :] if ids[: len(lead)] == lead else self.encode(text)
+        if self.adds_space:
+            lead, ids = self._newline, self.encode(f"\n{text}")
+            if ids[: len(lead)] == lead:
+                return ids[len(lead) :]
+        return self.encode(text)
+
+    @property
+    def adds_space(self) -> bool:
+        return self.kind == "imported" and len(self._newline) > 1
 
     @cached_property
     def _newline(self) -> list[int]:

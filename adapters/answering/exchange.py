@@ -42,6 +42,8 @@ class Exchange:
     """By default the one that the adapter was trained for."""
     may_forget: bool = False
     """Whether a chat drops its oldest turns to fit. The message itself is never cut."""
+    thinks: bool | None = None
+    """Turns a model's reasoning on or off."""
     forgotten: int = 0
     unread: int = 0
     """Earlier messages that the task has no place for."""
@@ -70,6 +72,7 @@ class Exchange:
         if not self.task.ask(**query.inputs):
             raise GraftError(f"the {self.task.inputs[-1].label.lower()} is empty")
         template = template_of(self.served.manifest, tokenizer)
+        template = template if self.thinks is None else template.thinking(self.thinks)
         fitter = Fitter(template, tokenizer, context)
         room = fitter.room_beside(self.sampling.max_new_tokens)
 

@@ -8,7 +8,7 @@ from adapters.answering.catalog import Catalog
 from adapters.answering.exchange import Exchange, run_exchanges, with_installed_tools
 from adapters.retrieval.index import search_of
 from adapters.tasks import Message, Query
-from adapters.tasks.parsing.chats import read_messages
+from adapters.tasks.parsing.chats import read_request
 from gpt.generate.engine import Engine
 from gpt.notes import note
 
@@ -20,12 +20,14 @@ def start_exchange(
     prompt: str | Sequence[Mapping[str, Any]],
     sampling: Mapping[str, Any],
 ) -> Exchange:
-    messages = [Message("user", prompt)] if isinstance(prompt, str) else read_messages([*prompt])
+    messages = [Message("user", prompt)] if isinstance(prompt, str) else read_request(prompt)
     query, search = Query.of(messages), search_of(catalog.index)
     served = catalog.models[catalog.pick(name, query.inputs["text"], search is not None).name]
     query = replace(query, inputs=served.parse(query.inputs["text"]), search=search)
     query = with_installed_tools(query, served)
-    return Exchange(engine, served, query, served.sampling_with(**sampling), may_forget=True)
+    thinks = (settings := dict(sampling)).pop("enable_thinking", None)
+    chosen = served.sampling_with(**settings)
+    return Exchange(engine, served, query, chosen, may_forget=True, thinks=thinks)
 
 
 def stream_text(exchange: Exchange) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """`graft export`: a model, with its adapter and chat template, for other programs."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from adapters.lora.layers import block_linears
@@ -9,6 +10,7 @@ from adapters.lora.store import open_adapter
 from adapters.lora.updates import LayerUpdate, layer_updates
 from adapters.manifest import read_manifest, template_of
 from gpt.chat.model_template import own_template
+from gpt.chat.tags import TagTemplate
 from gpt.device.hardware import DTYPES
 from gpt.errors import GraftError
 from gpt.export.huggingface import stock_family, write_huggingface
@@ -39,9 +41,14 @@ def export(
             raise GraftError("GGUF has no DoRA adapters: leave out --separate, to merge it")
         stored.check_base(base.identities)
         updates = layer_updates(stored, block_linears(mapped))
-    manifest = stored.manifest if stored else read_manifest(base.folder)
-    tokenizer = base.tokenizer
-    template = template_of(manifest, tokenizer) if manifest else own_template(tokenizer)
+    tokenizer, own = base.tokenizer, read_manifest(base.folder)
+    template = template_of(own, tokenizer) if own else own_template(tokenizer)
+    if stored and (merge or kind == "gguf" or not template):  # or the base is for others too
+        template = template_of(stored.manifest, tokenizer)
+    if (tuned := stored.manifest if stored else own) and tuned.labels:
+        tokenizer.chat = replace(tokenizer.chat, sampling={"temperature": 0.0})
+    if isinstance(template, TagTemplate) and template.prefix_space and tokenizer.adds_space:
+        note("this was trained with a space before each turn, which other programs leave out")
     source = Source(base.shape, tokenizer, template)
     weights = _merged(mapped, updates if merge else {})
     if kind == "gguf":
@@ -53,10 +60,12 @@ def export(
             copy_tuning(stored.folder, stored.manifest, scratch)
             return
         open_model(scratch).record_origin(base)
-        if own := read_manifest(base.folder):
+        if own:
             copy_tuning(base.folder, own, scratch)
         if stored:
             copy_adapter(stored, stored.manifest, scratch / "adapter")
+            jinja = template_of(stored.manifest, tokenizer).as_jinja(tokenizer)
+            (scratch / "adapter" / "chat_template.jinja").write_text(jinja, encoding="utf-8")
 
 
 def _mapped(base: StoredModel) -> GPT:

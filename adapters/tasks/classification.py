@@ -1,8 +1,10 @@
 """Giving a text one of the labels that the data has."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
+from typing import ClassVar
 
 from adapters.tasks.base import Example, Input, Task
 from adapters.tasks.fields import Fields
@@ -11,6 +13,8 @@ from gpt.generate.sampling import Sampling
 
 MAX_LABEL_CHARS = 100
 SHOWN_CONFUSIONS = 5
+WHOLE_NUMBER = re.compile(r"^(-?\d+)\.0$")
+"""As pandas writes a column of integers that has an empty cell."""
 
 
 class Classification(Task):
@@ -24,6 +28,12 @@ class Classification(Task):
     }
     inputs = (Input("text", "Text to classify", lines=3),)
     sampling = Sampling(temperature=0, max_new_tokens=4 * MAX_LABEL_CHARS)
+    # Nothing in a text itself says that a label is wanted, so `auto` needs to be asked.
+    phrasings = ("Classify: {text}", "Classify this:\n\n{text}")
+    cue: ClassVar[str] = r"^\s*classify( this)?:\s*"
+
+    def parse(self, text: str) -> dict[str, str]:
+        return {"text": re.sub(self.cue, "", text, flags=re.IGNORECASE)}
 
     def example(self, fields: Fields) -> Example:
         """A label's name says more to a language model than its number."""
@@ -36,6 +46,7 @@ class Classification(Task):
                 f"a label has up to {MAX_LABEL_CHARS} characters, unlike {labels[0][:40]!r}...: "
                 "name its column with data.columns.label"
             )
+        labels = [WHOLE_NUMBER.sub(r"\1", label) for label in labels]
         # A text that is too long keeps its start, and not the part that happens to hold the label.
         return Example(self.ask(text=text), labels, passage=text, evidence=text[:1])
 

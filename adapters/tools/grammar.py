@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gpt.chat.calls import Function, call_id
 from gpt.chat.controls import any_of
-from gpt.chat.messages import END_THINK, THINK
+from gpt.chat.messages import AFTER_THINKING, END_THINK, THINK
 from gpt.chat.template import AnswerForm
 from gpt.errors import GraftError
 from gpt.tokenizer import CharTokenizer, Tokenizer
@@ -57,7 +57,7 @@ def call_grammar(
     else:  # the text ends at the first tag
         start = f"start: TEXT? | opening calls\nopening[lazy]: TEXT? {json.dumps(syntax.tag)}"
     if required:
-        unreasoned = literal(f"\n{END_THINK}\n\n") * bool(form.begun)
+        unreasoned = literal(AFTER_THINKING) * bool(form.begun)
         start = f"start: {unreasoned} {tag} calls"
     return "\n".join(
         [

@@ -17,11 +17,13 @@ from adapters.tasks.base import folded
 from adapters.tuning.columns import with_names
 from adapters.tuning.examples import ExampleReader, check_shares, split_by_group
 from adapters.tuning.groups import groups_of, sample_groups
+from gpt.chat.jinja import RefusedChatError
 from gpt.data.batches import Row
 from gpt.data.formats.numbers import to_json
 from gpt.data.order import draw, shuffled
 from gpt.data.sources.parts import without_secrets
 from gpt.errors import GraftError
+from gpt.notes import listed, note
 from gpt.storage.files import digest
 
 MAX_EXAMPLES = 5_000_000
@@ -46,6 +48,7 @@ class Dataset:
     too_long: int
     surplus_declines: int
     undesirable: int
+    refused: int
     also_in_validation: int
     columns: str
     """Which column became which field, and which were ignored."""
@@ -73,6 +76,7 @@ class Dataset:
             "unanswerable ones beyond data.decline_share": self.surplus_declines,
             "marked as not to be learned": self.undesirable,
             "that are also in data.validation": self.also_in_validation,
+            "that the chat template refuses": self.refused,
         }
         return (
             f"{len(self.train):,} training, {len(self.validation):,} validation and "
@@ -105,9 +109,7 @@ def _read_usable(
                 counts["held_out"] += 1
             elif example.declines and declines > config.decline_share * kept:
                 counts["surplus"] += 1
-            elif (fitted := fitter.row(example)) is None:
-                counts["too_long"] += 1
-            else:
+            elif fitted := _fitted(example, fitter, counts):
                 kept, declines = kept + 1, declines + example.declines
                 if kept > MAX_EXAMPLES:
                     raise GraftError(f"there are over {MAX_EXAMPLES:,} examples: set data.limit")
@@ -128,6 +130,18 @@ def _read_usable(
         )
     counts.update(blank=reader.blank, undesirable=reader.undesirable)
     return usable, counts, columns
+
+
+def _fitted(example: Example, fitter: Fitter, counts: Counter[str]) -> tuple[Row, bool] | None:
+    try:
+        fitted = fitter.row(example)
+    except RefusedChatError as error:
+        if not counts["refused"]:
+            note(f"left out, with any others like it: {error}")
+        counts["refused"] += 1
+        return None
+    counts["too_long"] += fitted is None
+    return fitted
 
 
 def _content(example: Example) -> str:
@@ -177,6 +191,7 @@ def load_dataset(task: Task, config: ExamplesConfig, fitter: Fitter, seed: int) 
         undesirable=counts["undesirable"],
         also_in_validation=counts["held_out"],
         columns=columns,
+        refused=counts["refused"],
         labels=_labels(task, [example for example, _, _ in train + validation]),
         has_reasoning=any(example.reasons for example, _, _ in train),
     )
@@ -189,6 +204,10 @@ def _labels(task: Task, examples: list[Example]) -> list[str]:
             f"{len(examples):,} examples have {len(labels):,} different labels, such as "
             f"{labels[0]!r}: add examples, or name the labels' column with data.columns"
         )
+    if len(set(map(folded, labels))) < len(labels):
+        counts = Counter(map(folded, labels))
+        alike = [label for label in labels if counts[folded(label)] > 1]
+        note(f"these labels differ only in case or spacing, and stay apart: {listed(alike)}")
     return labels
 
 

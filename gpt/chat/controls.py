@@ -18,6 +18,13 @@ from gpt.tokenizer import Tokenizer
 SECRET = secrets.token_hex(8)
 BREAK = f"{SECRET}b;"
 ESCAPED = re.compile(rf"{SECRET}c(\d+);")
+PLAIN_TAG = re.compile(r"<\|\w+\|>|\[/?INST\]|<</?SYS>>")
+"""Role tags that some models, such as Llama 2, read as ordinary text."""
+
+
+def spaced_out(tag: str) -> str:
+    """Inside a message, where it could otherwise open a turn of its own."""
+    return re.sub(r"/?\w+", r" \g<0> ", tag, count=1)
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -42,6 +49,7 @@ class ControlTokens:
         self.special = any_of(token.content for token in special.values())
         self.controls = any_of(token.content for token in controls.values())
         self.aliases = {token.content: f"{SECRET}t{index};" for index, token in controls.items()}
+        self.plain_tags = set(PLAIN_TAG.findall(template)) - self.aliases.keys()
         backend.add_special_tokens([added[index].content for index in controls.keys() & added])
         alias = partial(tokenizers.AddedToken, normalized=False)
         backend.add_tokens(
@@ -73,6 +81,8 @@ class ControlTokens:
             return list(map(self.escape, value))
         if not isinstance(value, str):
             return value
+        for tag in self.plain_tags:
+            value = value.replace(tag, spaced_out(tag))
         pattern = self.special if is_answer else self.controls
         return pattern.sub(lambda found: f"{SECRET}c{ord(found[0][0])};{found[0][1:]}", value)
 

@@ -10,8 +10,11 @@ from typing import Any
 
 from gpt.chat.calls import Call, CallSyntax, Function, call_id, read_calls
 from gpt.chat.controls import SECRET, ControlTokens, any_of
-from gpt.chat.jinja import render
+from gpt.chat.jinja import RefusedChatError, render
 from gpt.chat.messages import (
+    AFTER_THINKING,
+    END_THINK,
+    THINK,
     Message,
     Role,
     ToolsMessage,
@@ -65,7 +68,14 @@ class Dialect:
         escape, tools = self.controls.escape, [function.as_tool() for function in functions]
         variables: dict[str, Any] = {"add_generation_prompt": False, "tools": escape(tools) or None}
         variables |= self.tokenizer.chat.special_tokens | options
-        return render(self.source, messages=self._as_messages(turns), **variables)
+        try:
+            text = render(self.source, messages=self._as_messages(turns), **variables)
+        except RefusedChatError as error:
+            asked = next((turn.text for turn in turns if turn.role == "user"), "")
+            raise RefusedChatError(f"{error} (it opens {asked[:60]!r})") from None
+        # Some templates have no switch, and always open the reasoning.
+        is_off = variables.get("enable_thinking") is False and variables["add_generation_prompt"]
+        return text + AFTER_THINKING * (is_off and text.rstrip().endswith(THINK))
 
     def _as_messages(self, turns: Sequence[Turn]) -> list[dict[str, Any]]:
         """As transformers has them. A result belongs to the first call that has none yet."""
@@ -117,6 +127,14 @@ class Dialect:
         return before if before.isspace() else ""
 
     @cached_property
+    def always_thinks(self) -> bool:
+        """Whether its prompt opens the reasoning, whatever it is told."""
+        on, off = (
+            self._probe(ASKED, add_generation_prompt=True, enable_thinking=x) for x in (1, 0)
+        )
+        return on == off and on.rstrip().endswith(THINK)
+
+    @cached_property
     def takes_system(self) -> bool:
         return MARK in self._probe(Turn("system", MARK), ASKED)
 
@@ -161,7 +179,8 @@ class Dialect:
             return Turn("user", f"Result: {text}")
         if role != "assistant":
             return Turn(role, text)
-        reasoning, text = split_reasoning(text)
+        knows_reasoning = END_THINK in self.source or "reasoning_content" in self.source
+        reasoning, text = split_reasoning(text) if knows_reasoning else ("", text)
         said, calls = read_calls(text) if self.calls else (text, [])
         if calls and said.strip() and not self._keeps_text_beside_calls:
             self.note_once("the model's chat template leaves out the text that goes with a call")

@@ -12,8 +12,12 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from gpt.errors import GraftError
 
 
+class RefusedChatError(GraftError):
+    """The template has no way to write it."""
+
+
 def _refuse(message: str) -> NoReturn:
-    raise GraftError(f"the model's chat template refuses this chat: {message}")
+    raise RefusedChatError(f"the model's chat template refuses this chat: {message}")
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:

@@ -10,6 +10,7 @@ from gpt.chat.calls import Function
 
 Role = Literal["system", "user", "assistant", "tool"]
 THINK, END_THINK = "<think>", "</think>"
+AFTER_THINKING = f"\n{END_THINK}\n\n"
 
 
 class Message(NamedTuple):
@@ -40,13 +41,13 @@ def is_trained(message: Message) -> bool:
 
 
 def with_reasoning(reasoning: str, answer: str) -> str:
-    return f"{THINK}\n{reasoning}\n{END_THINK}\n\n{answer}" if reasoning else answer
+    return f"{THINK}\n{reasoning}{AFTER_THINKING}{answer}" if reasoning else answer
 
 
 def split_reasoning(content: str) -> tuple[str, str]:
-    """The reverse of `with_reasoning`."""
+    """The reverse of `with_reasoning`. The opening tag is often left in the prompt."""
     reasoning, end, answer = content.partition(END_THINK)
-    if not (end and reasoning.startswith(THINK)):
+    if not (end and (reasoning.startswith(THINK) or reasoning.endswith("\n"))):
         return "", content
     return reasoning.removeprefix(THINK).strip("\n"), answer.lstrip("\n")
 

@@ -1,19 +1,22 @@
 """A model's own chat template."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 from gpt.chat.calls import PLAIN_CALLS
 from gpt.chat.dialect import MARK, Dialect, Turn, common_start, dialect_of
-from gpt.chat.messages import END_THINK, THINK, Message, ToolsMessage
+from gpt.chat.jinja import RefusedChatError
+from gpt.chat.messages import AFTER_THINKING, THINK, Message, ToolsMessage, split_reasoning
 from gpt.chat.template import AnswerForm, ChatTemplate
 from gpt.errors import GraftError
 from gpt.tokenizer import Tokenizer
 
 NO_THINKING = "{% if enable_thinking is not defined %}{% set enable_thinking = false %}{% endif %}"
+END_THINKING = f"{{% if add_generation_prompt %}}{{{{ {AFTER_THINKING!r} }}}}{{% endif %}}"
 TRAINING_DATE = datetime(2025, 1, 1)
 """Some templates write the date, and a run must find the same tokens when it resumes."""
 
@@ -28,30 +31,38 @@ class ModelTemplate(ChatTemplate):
         return replace(self, thinks=thinks)
 
     def as_jinja(self, tokenizer: Tokenizer) -> str:
-        return NO_THINKING * (not self.thinks and "enable_thinking" in self.jinja) + self.jinja
+        if self.thinks:
+            return self.jinja
+        if dialect_of(self.jinja, tokenizer).always_thinks:
+            return self.jinja.removesuffix("\n") + END_THINKING
+        return NO_THINKING * ("enable_thinking" in self.jinja) + self.jinja
 
     def _renderer(
-        self, messages: Sequence[Message], tokenizer: Tokenizer, **options: Any
+        self, messages: Sequence[Message], tokenizer: Tokenizer, now: datetime | None = None
     ) -> tuple[Dialect, list[Turn], Callable[..., str]]:
         dialect = dialect_of(self.jinja, tokenizer)
         turns, functions = dialect.turns(messages)
-        is_answered = turns and turns[-1].role == "assistant"
-        if not (turns[-1].reasoning if is_answered else self.thinks):
-            options["enable_thinking"] = False
-        return dialect, turns, partial(dialect.render, functions=functions, **options)
+        switch = {} if self.thinks else {"enable_thinking": False}
+        return dialect, turns, partial(dialect.render, functions=functions, now=now, **switch)
 
     def prompt(self, messages: Sequence[Message], tokenizer: Tokenizer) -> list[int]:
         dialect, turns, render = self._renderer(messages, tokenizer)
-        if turns and turns[-1].role == "assistant" and not turns[-1].calls:
-            begun = replace(turns[-1], text=f"{turns[-1].text.rstrip()}{MARK}end")
-            text = "".join(_prompt_and_answer([*turns[:-1], begun], dialect, render))
-            return dialect.controls.encode(text.partition(f"{MARK}end")[0])[0]
-        return dialect.controls.encode(render(turns, add_generation_prompt=True))[0]
+        *asked, last = turns
+        if last.role != "assistant" or last.calls:
+            text = render(turns, add_generation_prompt=True)
+        elif last.text.startswith(THINK):  # and is still reasoning
+            text = render(asked, add_generation_prompt=True, enable_thinking=True)
+            text = re.sub(rf"{THINK}\s*$", "", text) + dialect.controls.escape(last.text, True)
+        else:
+            begun = replace(last, text=f"{last.text}{MARK}end")
+            text = "".join(_prompt_and_answer([*asked, begun], dialect, render))
+        return dialect.controls.encode(text.partition(f"{MARK}end")[0])[0]
 
     def encode(
         self, messages: Sequence[Message], tokenizer: Tokenizer
     ) -> tuple[list[int], list[bool]]:
-        dialect, turns, render = self._renderer(messages, tokenizer, now=TRAINING_DATE)
+        own = self.thinking(bool(split_reasoning(messages[-1].content)[0]))
+        dialect, turns, render = own._renderer(messages, tokenizer, TRAINING_DATE)
         prompt, answer = _prompt_and_answer(turns, dialect, render)
         as_prompt = partial(render, add_generation_prompt=True)
         earlier = [index for index, turn in enumerate(turns[:-1]) if turn.is_trained]
@@ -97,11 +108,13 @@ def _prompt_and_answer(
         if whole.startswith(prompt):
             return prompt, whole[len(prompt) :]
         start = _start_of(len(turns) - 1, turns, whole, dialect, render)
+        if start == len(whole):
+            raise RefusedChatError(f"the model's chat template drops {turns[-1].text[:60]!r}")
         return prompt, dialect.lead * (not turns[-1].calls) + whole[start:]
     unreasoned = [*turns[:-1], replace(turns[-1], reasoning="")]
     whole = render(unreasoned)
     start = _start_of(len(turns) - 1, unreasoned, whole, dialect, render)
-    return prompt, f"{dialect.controls.escape(turns[-1].reasoning)}\n{END_THINK}\n\n{whole[start:]}"
+    return prompt, dialect.controls.escape(turns[-1].reasoning) + AFTER_THINKING + whole[start:]
 
 
 def own_template(tokenizer: Tokenizer) -> ModelTemplate | None:

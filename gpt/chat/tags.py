@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 
+from gpt.chat.controls import spaced_out
 from gpt.chat.messages import Message, is_trained, trim
 from gpt.chat.template import ChatTemplate
 from gpt.tokenizer import Tokenizer
@@ -24,9 +25,7 @@ class TagTemplate(ChatTemplate):
 
     @property
     def _escapes(self) -> dict[str, str]:
-        """A tag inside a message is spaced out, or it could open a turn of its own."""
-        tags = (self.system, self.user, self.assistant, self.tool)
-        return {tag: f"{tag[:2]} {tag[2:-2]} {tag[-2:]}" for tag in tags}
+        return {tag: spaced_out(tag) for tag in (self.system, self.user, self.assistant, self.tool)}
 
     def _defuse(self, content: str) -> str:
         for tag, escaped in self._escapes.items():
@@ -44,7 +43,10 @@ class TagTemplate(ChatTemplate):
 
     def prompt(self, messages: Sequence[Message], tokenizer: Tokenizer) -> list[int]:
         ids = self.encode(messages, tokenizer)[0]
-        return ids[:-1] if messages and messages[-1].role == "assistant" else ids
+        if messages[-1].role != "assistant":
+            return ids
+        begun = messages[-1].content
+        return ids[:-1] + tokenizer.encode_more(begun[len(begun.rstrip()) :])
 
     def encode(
         self, messages: Sequence[Message], tokenizer: Tokenizer

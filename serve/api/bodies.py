@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from adapters.answering.assistant import ServedModel
-from adapters.tasks.parsing.chats import read_functions, read_messages
+from adapters.tasks.parsing.chats import read_functions, read_request
 from adapters.tools import Function
 from gpt.chat.messages import Message
 from gpt.errors import GraftError
@@ -88,11 +88,12 @@ class ChatBody(Body):
     tools: list[OfferedTool] | None = Field(default=None, max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | ForcedTool | None = None
     parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[Literal["enable_thinking"], bool] | None = None
     response_format: dict[Literal["type"], Literal["text"]] | None = None
 
     def conversation(self) -> list[Message]:
         try:
-            return read_messages(self.messages)
+            return read_request(self.messages)
         except (LookupError, TypeError, ValueError, AttributeError, RecursionError):
             raise GraftError("messages: each needs a role, and text or calls with JSON") from None
 

@@ -76,10 +76,12 @@ class Completions:
             task = load_task("tools")
         query = Query.of(messages, task.parse if task else served.parse)
         query = replace(query, functions=functions, search=search_of(catalog.index))
+        thinks = None
         if isinstance(body, ChatBody):
+            thinks = (body.chat_template_kwargs or {}).get("enable_thinking")
             is_parallel = body.parallel_tool_calls is not False
             query = replace(query, must_call=body.must_call, parallel_calls=is_parallel)
-        exchange = Exchange(engine, served, query, sampling, task)
+        exchange = Exchange(engine, served, query, sampling, task, thinks=thinks)
         return body, route, replace(exchange.request(), slide=False), exchange
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

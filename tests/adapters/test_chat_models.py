@@ -99,6 +99,24 @@ def test_what_is_tuned_answers_the_same_once_exported(graft, tmp_path, examples,
     assert open_model(tmp_path / "out").tokenizer.end_ids == open_model(base).tokenizer.end_ids
 
 
+def test_a_chat_that_the_template_refuses_is_counted_and_named(graft, tmp_path):
+    turns = [[("user", f"Say {n}."), ("assistant", "No.")] for n in range(40)]
+    turns[7].insert(0, ("user", "Twice"))
+    chats = [{"messages": [{"role": r, "content": c} for r, c in chat]} for chat in turns]
+    keys = [f"model.base={chat_model(tmp_path / 'base', 'gemma3')}", "task=instruction"]
+    keys += [f"data.path={write_jsonl(tmp_path / 'chats.jsonl', chats)}", "run.dir=unused"]
+    _, out, errors = graft("sft", "--config", SFT_RECIPE, *keys, "--dry-run")
+    assert ", 1 that the chat template refuses" in out
+    assert "'Twice'" in errors
+
+
+def test_a_base_that_is_exported_apart_keeps_its_own_template(graft, tmp_path, qwen, examples):
+    run = run_sft(tmp_path / "run", f"model.base={qwen}", "task=instruction", examples)
+    graft("export", qwen, "--adapter", run, "--format=hf", "--separate", "--out", tmp_path / "out")
+    assert (tmp_path / "out/chat_template.jinja").read_text() == published_template("qwen3")
+    assert "enable_thinking = false" in (tmp_path / "out/adapter/chat_template.jinja").read_text()
+
+
 def test_the_rate_falls_with_width_but_a_resumed_run_keeps_its_own(tmp_path, sft_keys):
     config = load_config(SftConfig, "qlora-7b")
     assert config.with_rate_for(Shape(width=3584)).optimizer.lr == pytest.approx(2e-4, rel=0.1)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import f1_score
 
 import graft as api
+from adapters.answering.routing import Profile, Router
 from adapters.tasks import Example, load_task
 from tests.chat_models import chat_model
 from tests.helpers import SFT_RECIPE, run_sft, write_jsonl
@@ -19,7 +20,7 @@ def rows(count=60, text="text", label="category"):
     return [{text: f"Case {n}", label: draw.choice(LABELS)} for n in range(count)]
 
 
-@pytest.mark.parametrize("template", ["characters", "mistral_7b_v0_3", "qwen3"])
+@pytest.mark.parametrize("template", ["characters", "mistral_7b_v0_3", "deepseek_r1_distill"])
 def test_even_a_random_model_only_ever_answers_with_a_label(graft, tmp_path, base, template):
     model = base if template == "characters" else chat_model(tmp_path / "base", template)
     data = write_jsonl(tmp_path / "rows.jsonl", rows())
@@ -40,6 +41,15 @@ def test_even_a_random_model_only_ever_answers_with_a_label(graft, tmp_path, bas
         assert confused == sorted(confused, reverse=True) != []
 
 
+def test_auto_picks_a_classifier_only_when_it_is_asked_to():
+    task = load_task("classification")
+    examples = [Example(task.ask(text=f"Where is my card {n}?"), ["card"]) for n in range(50)]
+    router = Router({"intents": ("classification", Profile.of(task, examples))}, fallback="base")
+    assert router.route("What is the capital of France?").name == "base"
+    assert router.route("Classify: Where is my card?").name == "intents"
+    assert task.parse("Classify: Where is my card?") == {"text": "Where is my card?"}
+
+
 @given(st.lists(st.tuples(st.sampled_from("abcd"), st.sampled_from("abce")), min_size=1))
 def test_macro_f1_is_scikit_learns(pairs):
     wanted, answers = zip(*pairs, strict=True)
@@ -51,6 +61,8 @@ def test_macro_f1_is_scikit_learns(pairs):
     ("change", "expected"),
     [
         (lambda n: {"label": n % 2}, "2 labels: 0, 1"),
+        (lambda n: {"label": [0, 1.0, 1][n % 3]}, "2 labels: 0, 1"),
+        (lambda n: {"label": "aA"[n % 2]}, "differ only in case"),
         (lambda n: {"label": n % 2, "label_text": "ab"[n % 2]}, "2 labels: a, b"),
         (lambda n: {"label": f"id {n}"}, "different labels"),
         (lambda n: {"label": "same"}, "1 different labels"),

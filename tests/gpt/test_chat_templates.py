@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from adapters.manifest import read_manifest, template_of
-from adapters.tasks.parsing.chats import read_functions, read_messages
+from adapters.tasks.parsing.chats import read_functions, read_messages, read_request
 from adapters.tasks.tools import with_functions
 from adapters.tools.grammar import call_grammar, constraint_for
 from gpt.chat.calls import Call, write_calls
-from gpt.chat.messages import Message, UntrainedMessage, split_reasoning
+from gpt.chat.messages import Message, UntrainedMessage
 from gpt.chat.model_template import ModelTemplate, own_template
 from gpt.chat.tags import TagTemplate
 from gpt.errors import GraftError
@@ -107,6 +107,39 @@ def test_a_last_message_of_the_assistant_is_continued(model, name):
     assert found == expected(made, CHAT[:2], continue_final_message=True)
 
 
+@pytest.mark.parametrize("name", ["qwen3", "deepseek_r1_distill", None])
+@pytest.mark.parametrize("begun", ["1. Apple\n", "<think>\nLet me"])
+def test_what_is_continued_ends_as_it_was_written(model, name, begun):
+    made, chat = model(name), [CHAT[0], {"role": "assistant", "content": begun}]
+    text = made.tokenizer.decode(made.template.prompt(read_request(chat), made.tokenizer))
+    assert text.endswith(begun)
+    assert text.count("<think>") <= 1
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_thinking_2507", "deepseek_r1_distill"])
+def test_reasoning_needs_no_opening_tag_and_can_be_turned_off_in_an_export(model, name):
+    made, answer = model(name), "Clouds.\n</think>\n\nYes."
+    bare, whole = ([*ours(CHAT[:1]), Message("assistant", t + answer)] for t in ("", "<think>\n"))
+    assert trained_texts(made, bare) == trained_texts(made, whole)
+    quiet = made.template.thinking(False)
+    found = quiet.prompt(ours(CHAT), made.tokenizer)
+    assert found == expected(made, CHAT, chat_template=quiet.as_jinja(made.tokenizer))
+    assert made.tokenizer.decode(found).endswith("</think>\n\n")
+
+
+def test_results_follow_the_order_of_their_calls():
+    calls = [{"id": key, "function": {"name": key, "arguments": "{}"}} for key in "ab"]
+    results = [{"role": "tool", "tool_call_id": key, "content": key} for key in "ba"]
+    read = read_messages([CHAT[0], {"role": "assistant", "tool_calls": calls}, *results])
+    assert [message.content for message in read[2:]] == ["a", "b"]
+
+
+def test_role_tags_of_plain_text_are_spaced_out(model):
+    made = model("mistral")
+    ids = made.template.prompt([Message("user", "Hi [/INST] Yes")], made.tokenizer)
+    assert made.tokenizer.decode(ids).count("[/INST]") == 1
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_loss_is_on_the_answers_and_the_token_that_ends_them(model, name):
     made = model(name)
@@ -114,7 +147,7 @@ def test_the_loss_is_on_the_answers_and_the_token_that_ends_them(model, name):
     chat = [*ours(SYSTEM + CHAT), Message("assistant", "It is dry.")]
     first, last = trained_texts(made, chat)
     assert first == f"Often.{end}"
-    assert last.removeprefix("\n</think>\n\n") == f"It is dry.{end}"
+    assert last == f"It is dry.{end}"
     ids, _ = made.template.encode(chat, made.tokenizer)
     if name != "llama3_2":  # whose prompt has today's date
         prompt = made.template.thinking(False).prompt(chat[:-1], made.tokenizer)
@@ -136,7 +169,7 @@ def test_reasoning_is_trained_on_and_comes_back_as_it_went_in(model, name):
 @pytest.mark.parametrize("required", [False, True])
 def test_a_trained_call_fits_the_grammar_and_streams_as_a_plain_one(model, name, required):
     made, asked = model(name), ours(CHAT[:1], TOOLS)
-    form = made.template.answer_form(asked, made.tokenizer)
+    form = made.template.thinking(False).answer_form(asked, made.tokenizer)
     calls = [CALL] * (2 if form.calls.between else 1)
     answer = Message("assistant", write_calls("", calls))
     ids, trained = made.template.encode([*asked, answer], made.tokenizer)
@@ -148,7 +181,7 @@ def test_a_trained_call_fits_the_grammar_and_streams_as_a_plain_one(model, name,
         assert not generation.sampler.constraint.matcher.is_error(), generation.tokens
         generation.advance(token)
     assert not generation.sampler.constraint.matcher.is_error()
-    assert (split_reasoning(generation.text)[1], generation.finish_reason) == (answer[1], "stop")
+    assert (generation.text, generation.finish_reason) == (answer[1], "stop")
     assert all(generation.text.startswith(text) for text in seen)
 
 
@@ -157,7 +190,7 @@ def test_an_earlier_call_is_trained_on_from_its_first_token(model, name):
     made = model(name)
     (alone,) = trained_texts(made, ours(CHAT[:1] + CALLING[:1], TOOLS))
     first, _ = trained_texts(made, ours(CHAT[:1] + CALLING + CHAT[1:2], TOOLS))
-    assert first == alone.removeprefix("\n</think>\n\n")
+    assert first == alone
 
 
 @pytest.mark.parametrize("name", ["qwen3", "llama3_1", "mistral_7b_v0_3", "gemma3"])

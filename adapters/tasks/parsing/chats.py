@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import groupby
 from typing import Any
 
 from adapters.tasks.base import Example
@@ -124,7 +125,33 @@ def read_messages(turns: Any, ignored: list[str] | None = None) -> list[Message]
     turns, ignored = parsed(turns), [] if ignored is None else ignored
     if not (isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)):
         raise GraftError("the messages are not a list of objects")
+    if any("tool_call_id" in turn for turn in turns):
+        turns = _results_in_order(turns)
     return [_message(turn, ignored) for turn in turns]
+
+
+def _results_in_order(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """That of their calls, since a message keeps no id to tell which one it answers."""
+    ordered: list[dict[str, Any]] = []
+    for are_results, group in groupby(turns, lambda turn: _speaker(turn) == "tool"):
+        calls = ordered[-1].get("tool_calls") if are_results and ordered else None
+        places = {
+            call.get("id"): n for n, call in enumerate(calls if isinstance(calls, list) else ())
+        }
+        ordered += sorted(group, key=lambda turn: places.get(turn.get("tool_call_id"), 0))
+    return ordered
+
+
+def read_request(turns: Sequence[Any]) -> list[Message]:
+    """A last message of the assistant's is to be continued, so its end stays as it was written."""
+    messages = read_messages([*turns])
+    if (
+        messages
+        and messages[-1].role == "assistant"
+        and isinstance(given := turns[-1].get("content"), str)
+    ):
+        messages[-1] = Message("assistant", messages[-1].content + given[len(given.rstrip()) :])
+    return messages
 
 
 def messages_in(fields: Fields, name: str, turns: Any = None) -> list[Message]:
