@@ -10,3 +10,4 @@ data:
   split: [0.9, 0.05, 0.05]
 train:
   epochs: 3
+  batch_tokens: 1024

@@ -104,7 +104,8 @@ class Assistant:
         self.tokenizer = stored.tokenizer
         self.identities = stored.identities  # read now: a run may replace the files
         self.model = load_for_inference(stored, dtype, self.quantize, scoring)
-        may_round = dtype == "auto"  # to fp16, three bits finer than what `auto` takes on a GPU
+        # To fp16, which is three bits finer than what `auto` takes on a GPU.
+        may_round = dtype == "auto" and not scoring
         self.engine, self.multi_lora = start_engine(self.model, self.tokenizer, int8, may_round)
         self.engine.decode.use_library()
         self.base = _served_base(stored)

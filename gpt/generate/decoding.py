@@ -122,7 +122,7 @@ def _twin(model: GPT, blocks: list[nn.Module]) -> GPT:
     parts = (*model.model.layers, model.lm_head, *model.parameters())
     twin = copy.deepcopy(model, {id(part): part for part in parts})
     twin.model.layers = nn.ModuleList(blocks)
-    twin.shape = model.shape.model_copy(update={"layers": len(blocks)})
+    twin.shape = twin.model.shape = model.shape.model_copy(update={"layers": len(blocks)})
     return twin
 
 
