@@ -101,7 +101,7 @@ def _write_for_laptops(
     from gpt.export.llama_cpp import write_gguf, write_gguf_lora
 
     stem = out.name.removesuffix(".gguf")
-    lora, recipe = out.with_name(f"{stem}-lora.gguf"), out.with_name(f"{stem}.Modelfile")
+    lora, recipe = out.parent / f"{stem}-lora.gguf", out.parent / f"{stem}.Modelfile"
     with creating(out) as scratch, ExitStack() as others:
         if separate:
             layers = {name: (update.down, update.up.T) for name, update in separate.items()}

@@ -1,6 +1,6 @@
 """TRL's SFTTrainer on the tokens of a Graft recipe: `python -m ... ROWS BASE METHOD AT_ONCE OUT`.
 
-A step has 8 examples, AT_ONCE of them in a pass. There is no gradient checkpointing, and the loss
+A pass has AT_ONCE examples, and a step 8 or more. There is no gradient checkpointing, and the loss
 is its chunked one, on answer tokens. Its packing needs FlashAttention, which a CPU does not have.
 """
 
@@ -21,7 +21,7 @@ def main(rows: str, base: str, method: str, at_once: str, out: str) -> None:
         out,
         num_train_epochs=1,
         per_device_train_batch_size=int(at_once),
-        gradient_accumulation_steps=8 // int(at_once),
+        gradient_accumulation_steps=max(1, 8 // int(at_once)),
         per_device_eval_batch_size=int(at_once),
         train_sampling_strategy="random" if at_once == "1" else "group_by_length",
         gradient_checkpointing=False,

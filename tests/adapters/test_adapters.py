@@ -74,6 +74,7 @@ def test_an_adapter_gives_the_logits_that_peft_gives(base, adapters, name):
 
 
 @pytest.mark.parametrize("mode", ["eager", "packed", "compiled", "compiled for graphs"])
+@pytest.mark.slow
 def test_rows_with_other_adapters_and_ranks_share_passes_and_answer_as_peft_does(
     monkeypatch, base, adapters, mode
 ):

@@ -12,6 +12,7 @@ from serve.page.chat import ChatTab
 from tests.helpers import ROOT, SFT_RECIPE, execute, run_sft, write_jsonl
 
 
+@pytest.mark.slow
 def test_an_installed_package_adds_its_task_to_sft_eval_and_the_page(
     graft, tmp_path, monkeypatch, base
 ):

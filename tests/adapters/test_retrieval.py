@@ -71,6 +71,7 @@ def test_bad_input_is_named_and_nothing_is_lost(graft, tmp_path, documents):
         Index.of([])
 
 
+@pytest.mark.slow
 def test_a_hybrid_index_finds_by_meaning_and_embeds_only_what_is_new(
     monkeypatch, tmp_path, documents
 ):

@@ -73,6 +73,7 @@ def test_a_file_cannot_take_the_name_of_an_installed_task(graft, tmp_path, sft):
     assert "other.py: no such file" in graft(*sft, "task=other.py", "--dry-run")[2]
 
 
+@pytest.mark.slow
 def test_a_pipeline_answers_again_when_the_file_changes(tmp_path, capsys, base, sft):
     answering = f"generate {base} --adapter run --task-file mood.py --input a.jsonl --out b.csv"
     stages = {"tune": " ".join(sft), "answer": answering}

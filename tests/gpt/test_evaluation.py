@@ -53,6 +53,7 @@ def first_records(name, count):
         return [json.loads(next(lines)) for _ in range(count)]
 
 
+@pytest.mark.slow
 def test_lambada_agrees_with_transformers(gpt2, in_transformers):
     texts = (record["text"].rsplit(" ", 1) for record in first_records("lambada_test.jsonl.gz", 8))
     chances, hits = zip(*(in_transformers(start, f" {word}") for start, word in texts), strict=True)
@@ -61,6 +62,7 @@ def test_lambada_agrees_with_transformers(gpt2, in_transformers):
     assert ours["perplexity"] == pytest.approx(math.exp(-sum(chances) / 8), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_hellaswag_picks_the_choices_of_transformers(tmp_path, gpt2, in_transformers):
     records = first_records("hellaswag_val.jsonl.gz", 6)
     for record in records:
@@ -153,6 +155,7 @@ def test_perplexity_is_over_windows_of_the_size_asked_for(tmp_path):
         perplexity(model, ASCII, documents(str(path)), 3, model.shape.context + 1)
 
 
+@pytest.mark.slow
 def test_by_default_gpt2_scores_as_in_float32_wherever_bf16_is_native(graft, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
     command = ["eval", "openai-community/gpt2", "--task=lambada", "--limit=12", "--json"]

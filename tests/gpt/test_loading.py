@@ -22,6 +22,7 @@ from tests.published_shapes import write_config
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
+@pytest.mark.slow
 def test_loading_adds_little_more_to_the_hosts_memory_than_the_model_takes():
     command = [sys.executable, "-m", "benchmarks.loading", "--layers=20", "--width=1024", "--json"]
     shares = json.loads(execute(*command).stdout)

@@ -56,6 +56,7 @@ def test_presets_have_their_size(preset, count):
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
 @torch.no_grad()
+@pytest.mark.slow
 def test_logits_match_transformers_on_published_weights(name):
     stored = open_model(name)
     text = "Grafting joins two plants,  so that 1,234 of them grow as one 🌱.\n\n" * 3
@@ -215,6 +216,7 @@ def test_the_compiled_loss_keeps_no_fp32_copy_of_the_logits():
     assert re.findall(r"empty_strided_cpu\(\(30, 500\).*torch\.(\w+)", code) == ["bfloat16"]
 
 
+@pytest.mark.slow
 def test_an_adapters_block_traces_whole_and_once_for_all_padded_sizes():
     model = random_model(kv_heads=2)
     add_lora(model, LoraConfig(rank=2), "base")

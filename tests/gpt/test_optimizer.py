@@ -133,6 +133,7 @@ def test_muon_in_bf16_moves_weights_as_torch_does(shape):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+@pytest.mark.slow
 def test_compiling_changes_no_loss(tmp_path, caplog, corpus):
     keys = [
         corpus,

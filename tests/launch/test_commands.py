@@ -55,6 +55,7 @@ def test_eval_replaces_only_its_own_scores(graft, base, tmp_path):
     assert json.loads(scores.read_text())["base"]["metrics"]["tokens"] > 10
 
 
+@pytest.mark.slow
 def test_gpt2_continues_and_scores_text_as_transformers_does(graft, tmp_path):
     name, text = "openai-community/gpt2", "The quick brown fox jumps over"
     tokenizer, model = (
@@ -78,6 +79,7 @@ def test_gpt2_continues_and_scores_text_as_transformers_does(graft, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_shakespeare_reaches_its_loss_within_its_tokens(graft, tmp_path):
     graft(
         "pretrain",

@@ -25,6 +25,8 @@ from tests.helpers import (
 )
 from tests.serving import wait_until
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = ["train.max_steps=1000000", "train.checkpoint_every=1000000"]
 
 

@@ -26,6 +26,8 @@ from tests.helpers import (
 )
 from tests.serving import peft_adapter
 
+pytestmark = pytest.mark.slow
+
 COMMANDS = {
     "prepare": "prepare {text} --tokenizer char --out {out}",
     "index": "index {text} --out {out}",

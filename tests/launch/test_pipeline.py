@@ -16,6 +16,8 @@ from launch.toy_data import toy_records
 from tests.helpers import GRAFT, PRETRAIN_RECIPE, SFT_RECIPE, write_jsonl
 from tests.serving import wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def pipeline(tmp_path, corpus):

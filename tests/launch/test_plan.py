@@ -14,6 +14,8 @@ from launch.planning import plan_recipe, size_recipe
 from launch.toy_data import toy_records
 from tests.helpers import ASCII, PRETRAIN_RECIPE, curve, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("recipe", ["3080ti-164m", "3080ti-500m"])
 def test_the_3080_ti_recipes_fit(recipe):
@@ -131,7 +133,9 @@ def test_every_shipped_recipe_steps_at_reduced_size(graft, tmp_path, base, corpu
     ]
     if keys.keys() & {"task", "lora"}:
         task = keys.get("task", "instruction")
-        records = toy_records("qa" if task in ("rag", "tools") else task, 40)
+        records = toy_records("qa" if task in ("rag", "tools", "classification") else task, 40)
+        if task == "classification":
+            records = [{"text": one["context"], "label": one["question"]} for one in records]
         if task == "tools":
             records = [{"question": f"{n} and {n}?", "answer": f"#### {2 * n}"} for n in range(40)]
         examples = write_jsonl(tmp_path / "a.jsonl", records)

@@ -24,6 +24,8 @@ from tests.helpers import (
     torchrun,
 )
 
+pytestmark = pytest.mark.slow
+
 STAGES = [
     f"zero.stage={stage}{extra}" for stage in range(4) for extra in ("", " train.micro_batch=1")
 ]

@@ -7,7 +7,10 @@ from tests.helpers import PRETRAIN_RECIPE, execute, torchrun
 FULL_DISK = """
 import sys
 from gpt.train.resuming import checkpoints
+import pytest
 from launch.cli import main
+
+pytestmark = pytest.mark.slow
 
 def write_stream(path, stream):
     next(iter(stream.tensors))

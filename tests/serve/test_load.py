@@ -24,7 +24,8 @@ from serve.worker import GenerationError, QueueFullError, Worker
 from tests.helpers import ASCII, execute, greedy_without_cache
 from tests.serving import peft_adapter, serving, wait_until
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's /v1/completions
+# The warning is of the client's /v1/completions.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
 
 
 @pytest.fixture(scope="module")

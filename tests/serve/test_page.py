@@ -15,6 +15,8 @@ from serve.page import views
 from serve.page.answering import Turn
 from tests.serving import serving, status_of
 
+pytestmark = pytest.mark.slow
+
 EXCHANGES = {
     "instruction": ({"Message": "What is the opposite of hot?"}, "That is cold."),
     "summarization": (

@@ -15,6 +15,8 @@ from tests.stand_in_hub import running_hub
 # As if only the Space's own requirements were installed.
 ISOLATED = f"""
 import runpy, sys
+
+pytestmark = pytest.mark.slow
 sys.path = [""] + [entry for entry in sys.path if entry != {str(ROOT)!r}]
 sys.modules.update(dict.fromkeys("deepspeed peft transformers wandb datasets launch".split()))
 runpy.run_path("app.py")

@@ -2,10 +2,13 @@
 
 import json
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.helpers import random_model, save_model
 from tests.serving import serving, status_of, wait_until
+
+pytestmark = pytest.mark.slow
 
 SECRET = "A secret that is long enough to be kept"
 
