@@ -10,12 +10,12 @@ from tests.helpers import GRAFT, execute, random_model, save_model, write_jsonl
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
-SLOW_FIXTURES = {"demo", "browser", "on_card", "on_eight_cards"}
+SLOW_FIXTURES = {"demo", "browser"}
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if SLOW_FIXTURES.intersection(item.fixturenames):
+        if SLOW_FIXTURES.intersection(item.fixturenames) or item.path.parent.name == "cuda":
             item.add_marker(pytest.mark.slow)
 
 

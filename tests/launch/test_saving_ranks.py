@@ -2,15 +2,14 @@
 
 import sys
 
+import pytest
+
 from tests.helpers import PRETRAIN_RECIPE, execute, torchrun
 
 FULL_DISK = """
 import sys
 from gpt.train.resuming import checkpoints
-import pytest
 from launch.cli import main
-
-pytestmark = pytest.mark.slow
 
 def write_stream(path, stream):
     next(iter(stream.tensors))
@@ -21,6 +20,7 @@ main(sys.argv[1:])
 """
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_up_half_way_ends_all_ranks_with_one_line(tmp_path, corpus):
     keys = [corpus, f"run.dir={tmp_path}", "zero.stage=3", "train.max_steps=1"]
     script = ["--no-python", sys.executable, "-c", FULL_DISK]
