@@ -1,5 +1,7 @@
 """Operations that give results of the right shapes and compute nothing."""
 
+import mmap
+
 import torch
 from torch.utils._pytree import tree_map_only
 
@@ -8,6 +10,7 @@ FEW = 64
 """Up to this many numbers steer the program, as a loss or a norm does, and so need values."""
 FEW_BYTES = 2**16
 """More 8-bit integers than this are quantized weights."""
+MAP_NORESERVE = 0x4000
 _results = {}
 
 
@@ -33,6 +36,10 @@ def _on_meta(tensor):
 
 def _blank(meta):
     """Pages that are never touched take no memory."""
+    if (size := meta.untyped_storage().nbytes()) > 2**32:  # malloc refuses more than the host has
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | MAP_NORESERVE)
+        storage = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
+        return torch.empty(0, dtype=meta.dtype).set_(storage, 0, meta.shape, meta.stride())
     blank = torch.empty_strided(meta.shape, meta.stride(), dtype=meta.dtype)
     if not (meta.is_floating_point() or _is_bulk(meta)):
         return blank.zero_()
