@@ -111,9 +111,10 @@ class SftConfig(RunConfig):
     def with_rate_for(self, base: Shape, saved: float | None = None) -> Self:
         """This config with `optimizer.lr` filled in, if it is not set."""
         rate = 1e-4 if self.optimizer.name == "adamw" else 5e-4
-        rate *= min(1, SWEPT_WIDTH / base.width)
+        rate *= min(1, SWEPT_WIDTH / base.width) ** 1.5
         if self.method == "lora":
-            rate *= 10
+            is_swept = self.optimizer.name == "adamw" and not base.unit_embedding
+            rate *= 20 if is_swept else 10
         if base.unit_embedding:  # a residual stream that starts large needs larger updates
             rate *= 5
         return self.with_keys({"optimizer.lr": self.optimizer.lr or saved or round(rate, 8)})

@@ -24,7 +24,7 @@ from serve.server import Settings, serve
 
 FORMAT_VERSION = 1
 NOT_FOR_SERVING = {"datasets", "deepspeed", "gguf", "matplotlib", "peft", "rouge-score", "wandb"}
-NOT_FOR_SERVING |= {"inscriptis", "lxml", "mammoth", "openpyxl"}
+NOT_FOR_SERVING |= {"bitsandbytes", "inscriptis", "lxml", "mammoth", "openpyxl"}
 APP = """from pathlib import Path
 
 from serve.space import run_space

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 from gpt.chat.calls import PLAIN_CALLS
 from gpt.chat.dialect import MARK, Dialect, Turn, common_start, dialect_of
@@ -42,7 +42,7 @@ class ModelTemplate(ChatTemplate):
     ) -> tuple[Dialect, list[Turn], Callable[..., str]]:
         dialect = dialect_of(self.jinja, tokenizer)
         turns, functions = dialect.turns(messages)
-        switch = {} if self.thinks else {"enable_thinking": False}
+        switch: dict[str, Any] = {} if self.thinks else {"enable_thinking": False}
         return dialect, turns, partial(dialect.render, functions=functions, now=now, **switch)
 
     def prompt(self, messages: Sequence[Message], tokenizer: Tokenizer) -> list[int]:

@@ -121,7 +121,7 @@ def generate(
     Sampling defaults to the task's.
     """
     given = dict(locals())
-    options = sampling_in(given) | {"raw": raw}
+    options: dict[str, Any] = sampling_in(given) | {"raw": raw}
     if prompt is not None and not (source or out or columns):
         for piece in _load(given).stream(prompt, **options):
             print(piece, end="", flush=True)

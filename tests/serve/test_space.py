@@ -12,11 +12,11 @@ from tests.helpers import GRAFT, ROOT, execute
 from tests.serving import started
 from tests.stand_in_hub import running_hub
 
+pytestmark = pytest.mark.slow
+
 # As if only the Space's own requirements were installed.
 ISOLATED = f"""
 import runpy, sys
-
-pytestmark = pytest.mark.slow
 sys.path = [""] + [entry for entry in sys.path if entry != {str(ROOT)!r}]
 sys.modules.update(dict.fromkeys("deepspeed peft transformers wandb datasets launch".split()))
 runpy.run_path("app.py")
