@@ -183,7 +183,7 @@ def test_a_fully_tuned_model_is_prompted_by_its_template_and_a_base_is_not(
 @pytest.mark.parametrize(
     ("keys", "tied", "rate"),
     [
-        ("", True, 1e-3),
+        ("", True, 2e-3),
         ("method=full", True, 1e-4),
         ("", False, 5e-3),
         ("optimizer.lr=0.3", False, 0.3),
