@@ -72,6 +72,10 @@ def save_model(model, folder, tokenizer=ASCII):
     return folder
 
 
+def stored_weights(folder):
+    return {name: lazy.read() for name, lazy in store.open_model(folder).lazy_weights.items()}
+
+
 def write_jsonl(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path

@@ -70,15 +70,9 @@ def export(
 
 def _mapped(base: StoredModel) -> GPT:
     """The model as views of its files, which take no memory of their own."""
-    model, weights = empty_model(base.shape).requires_grad_(False), base.weights()
-    tied = {"lm_head.weight": model.lm_head.weight} if base.shape.tied_head else {}
-    try:
-        model.load_state_dict(weights | tied, assign=True)
-    except RuntimeError as error:
-        problem = str(error).splitlines()[1].strip()
-        raise GraftError(
-            f"{base.folder}: the weights do not fit the shape: {problem:.200}"
-        ) from None
+    model = empty_model(base.shape).requires_grad_(False)
+    weights = {name: lazy.read() for name, lazy in base.weights_for(model).items()}
+    model.load_state_dict(weights, strict=False, assign=True)  # a tied head has none of its own
     model.tie_head()
     return model
 

@@ -204,9 +204,8 @@ def _labels(task: Task, examples: list[Example]) -> list[str]:
             f"{len(examples):,} examples have {len(labels):,} different labels, such as "
             f"{labels[0]!r}: add examples, or name the labels' column with data.columns"
         )
-    if len(set(map(folded, labels))) < len(labels):
-        counts = Counter(map(folded, labels))
-        alike = [label for label in labels if counts[folded(label)] > 1]
+    counts = Counter(map(folded, labels))
+    if alike := [label for label in labels if counts[folded(label)] > 1]:
         note(f"these labels differ only in case or spacing, and stay apart: {listed(alike)}")
     return labels
 

@@ -70,9 +70,9 @@ class ModelTemplate(ChatTemplate):
         # Or a prompt's last newlines could be other tokens than they are without the answer.
         gap = dialect.controls.gap * prompt.endswith("\n")
         ids, starts = dialect.controls.encode(prompt + gap + answer, [*places, len(prompt)])
-        trained, stop = [False] * len(ids), len(ids)
+        trained, stop, end_ids = [False] * len(ids), len(ids), tokenizer.end_ids
         for start in starts:
-            ends = (at + 1 for at in range(start, len(ids)) if ids[at] in tokenizer.end_ids)
+            ends = (at + 1 for at in range(start, len(ids)) if ids[at] in end_ids)
             stop = next(ends, len(ids))
             trained[start:stop] = [start < starts[-1] or turns[-1].is_trained] * (stop - start)
         return ids[:stop], trained[:stop]

@@ -78,9 +78,6 @@ class StoredModel:
             weights.pop("lm_head.weight", None)
         return weights
 
-    def weights(self) -> dict[str, Tensor]:
-        return {name: lazy.read() for name, lazy in self.lazy_weights.items()}
-
     @cached_property
     def fingerprint(self) -> str:
         """Names these weights, from a sample of each tensor, at any precision from bf16 up."""

@@ -19,7 +19,7 @@ from gpt.model.shape import GPT2_SWITCHES
 from gpt.model.store import open_model
 from gpt.tokenizer import CharTokenizer, ImportedTokenizer, load_tokenizer
 from tests.architectures import OPTIONS, checkpoint
-from tests.helpers import ASCII, execute, random_model, run_sft, save_model
+from tests.helpers import ASCII, execute, random_model, run_sft, save_model, stored_weights
 from tests.llama_cpp import continuation, llama_server, needs_llama_cpp
 from tests.serving import peft_adapter
 
@@ -229,7 +229,7 @@ def test_merging_into_the_base_and_by_weight(graft, tmp_path, base, sft_keys):
     graft(*both, "--out", tmp_path / "sum")
     graft(*both, "--base", base, "--out", tmp_path / "sum-model")
     plain, first, second, summed = (
-        open_model(m).weights()
+        stored_weights(m)
         for m in (base, *(tmp_path / f"{n}-model" for n in ("lora", "rslora", "sum")))
     )
     torch.testing.assert_close(

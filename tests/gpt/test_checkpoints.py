@@ -17,7 +17,7 @@ from gpt.train.objectives import NextTokenObjective
 from gpt.train.resuming.checkpoints import Progress
 from gpt.train.sizing.workload import Workload
 from gpt.train.step import TrainingEngine, import_deepspeed
-from tests.helpers import curve, last_tensors, run_pretrain, run_sft
+from tests.helpers import curve, last_tensors, run_pretrain, run_sft, stored_weights
 
 EVERY_TWO = "train.checkpoint_every=2"
 
@@ -298,7 +298,7 @@ def test_the_best_checkpoint_is_kept_and_is_the_result_and_patience_stops(
     assert checkpoint_steps(run) == [2, 5, 6]
     assert json.loads((checkpoint_folder(run, 6) / "progress.json").read_text())["best_step"] == 2
     best = load_file(checkpoint_folder(run, 2) / "model.safetensors")
-    torch.testing.assert_close(open_model(run).weights(), best, atol=0, rtol=0)
+    torch.testing.assert_close(stored_weights(run), best, atol=0, rtol=0)
 
 
 def test_running_out_of_memory_names_the_keys_to_change(tmp_path, monkeypatch, corpus):

@@ -7,14 +7,13 @@ import torch
 import torch.nn.functional as F
 
 from gpt.config import PretrainConfig, ScheduleConfig
-from gpt.model.store import open_model
 from gpt.recipes import load_config
 from gpt.storage.run_folder import checkpoint_folder
 from gpt.train.objectives import NextTokenObjective
 from gpt.train.optim.rules import Arithmetic, Muon
 from gpt.train.optim.schedule import rate_factor
 from gpt.train.pretrain import pretraining_job
-from tests.helpers import PRETRAIN_RECIPE, curve, last_tensors, run_pretrain
+from tests.helpers import PRETRAIN_RECIPE, curve, last_tensors, run_pretrain, stored_weights
 
 RATES = [
     "optimizer.lr=0.02",
@@ -169,7 +168,7 @@ def test_a_step_whose_gradient_overflows_in_bf16_moves_no_weight(
 
     monkeypatch.setattr(NextTokenObjective, "loss", overflowing)
     run = run_pretrain(tmp_path, *keys, "train.max_steps=4", "train.keep_checkpoints=4")
-    before, skipped, after = (open_model(checkpoint_folder(run, n)).weights() for n in (2, 3, 4))
+    before, skipped, after = (stored_weights(checkpoint_folder(run, n)) for n in (2, 3, 4))
     torch.testing.assert_close(skipped, before, atol=0, rtol=0)
     assert all(value.isfinite().all() for value in after.values())
     assert not torch.equal(after["lm_head.weight"], before["lm_head.weight"])
